@@ -1,0 +1,167 @@
+// The Python module: it turns addresses and sizes into jobs and runs them without the GIL.
+// It trusts its caller, lipkern/kernels/operators.py, which checks every tensor first.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <map>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "common/backend.h"
+#include "cpu/host.h"
+
+namespace py = pybind11;
+
+namespace lipkern {
+namespace {
+
+using Address = uintptr_t;
+using RowsArgument = std::pair<Address, int64_t>;
+using ObjectiveArgument = std::tuple<int, double, RowsArgument>;
+// Threads, device, stream, and a function from bytes to an address; None takes host memory.
+using ContextArgument = std::tuple<int, int, Address, py::object>;
+// In, out, offset, then the inputs and signals of the left side and of the right.
+using TermArgument = std::tuple<int64_t, int64_t, double, Address, Address, Address, Address>;
+
+void* pointer(Address address) { return reinterpret_cast<void*>(address); }
+
+std::vector<void*> pointers(const std::vector<Address>& addresses) {
+  std::vector<void*> result;
+  for (Address address : addresses) result.push_back(pointer(address));
+  return result;
+}
+
+Rows rows(const RowsArgument& argument) { return {pointer(argument.first), argument.second}; }
+
+Objective objective(const ObjectiveArgument& argument) {
+  const auto& [loss, scale, target] = argument;
+  return {Loss(loss), scale, rows(target)};
+}
+
+class OwnedChain {
+ public:
+  OwnedChain(int precision, int64_t runs, const std::vector<int64_t>& widths,
+             const std::vector<Address>& weights, const std::vector<Address>& biases,
+             const std::vector<int>& functions, const std::vector<double>& settings)
+      : precision_(Precision(precision)), runs_(runs) {
+    for (size_t l = 0; l < weights.size(); ++l) {
+      const Activation activation{Function(functions.at(l)), settings.at(3 * l), settings.at(3 * l + 1),
+                                  settings.at(3 * l + 2)};
+      layers_.push_back({widths.at(l), widths.at(l + 1), pointer(weights[l]), pointer(biases.at(l)), activation});
+    }
+  }
+
+  operator Chain() const { return {precision_, runs_, int64_t(layers_.size()), layers_.data()}; }
+
+ private:
+  Precision precision_;
+  int64_t runs_;
+  std::vector<Layer> layers_;
+};
+
+struct Workspace {
+  py::object allocator;
+  HostMemory host;
+
+  static void* allocate(void* owner, int64_t bytes) {
+    auto& self = *static_cast<Workspace*>(owner);
+    if (self.allocator.is_none()) return self.host.take(bytes);
+    py::gil_scoped_acquire gil;
+    return pointer(self.allocator(bytes).cast<Address>());
+  }
+};
+
+template <class Job>
+void run(void (*kernel)(const Job&, const Context&), const Job& job, const ContextArgument& argument) {
+  const auto& [threads, device, stream, allocator] = argument;
+  Workspace workspace{allocator, {}};
+  py::gil_scoped_release no_gil;
+  kernel(job, {threads, device, pointer(stream), Workspace::allocate, &workspace});
+}
+
+std::map<std::string, Backend> usable_backends() {
+  std::map<std::string, Backend> found;
+#ifdef LIPKERN_PORTABLE
+  found["portable"] = portable::kBackend;
+#endif
+#ifdef LIPKERN_X86
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    found["avx2"] = avx2::kBackend;
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw"))
+      found["avx512"] = avx512::kBackend;
+  }
+#endif
+#ifdef LIPKERN_CUDA
+  found["cuda"] = cuda::kBackend;
+#endif
+  return found;
+}
+
+void bind_sweeps(py::class_<Backend>& backend) {
+  backend.def("fits", [](const Backend& self, const OwnedChain& chain, int device) {
+    return self.fits(chain, device);
+  });
+  backend.def("outputs", [](const Backend& self, const ContextArgument& context, const OwnedChain& chain,
+                            int64_t samples, RowsArgument x, Address outputs) {
+    run(self.outputs, {chain, samples, rows(x), pointer(outputs)}, context);
+  });
+  backend.def("norms", [](const Backend& self, const ContextArgument& context, const OwnedChain& chain,
+                          int64_t samples, RowsArgument x, const ObjectiveArgument& goal,
+                          const std::vector<uint8_t>& counted, Address norms, Address losses) {
+    run(self.norms, {chain, samples, rows(x), objective(goal), counted.data(), pointer(norms), pointer(losses)},
+        context);
+  });
+  backend.def("factors", [](const Backend& self, const ContextArgument& context, const OwnedChain& chain,
+                            int64_t samples, RowsArgument x, const std::vector<Address>& inputs,
+                            const std::vector<Address>& signals) {
+    run(self.factors, {chain, samples, rows(x), pointers(inputs).data(), pointers(signals).data()}, context);
+  });
+  backend.def("input_norms", [](const Backend& self, const ContextArgument& context, const OwnedChain& chain,
+                                int64_t samples, RowsArgument x, int norm, Address norms, Address largest,
+                                Address where) {
+    run(self.input_norms,
+        {chain, samples, rows(x), Norm(norm), pointer(norms), pointer(largest),
+         static_cast<int64_t*>(pointer(where))},
+        context);
+  });
+}
+
+void bind_matrices(py::class_<Backend>& backend) {
+  backend.def("gram", [](const Backend& self, const ContextArgument& context, int precision,
+                         const std::vector<TermArgument>& arguments, int64_t rows, int64_t columns,
+                         int64_t outputs, bool paired, bool symmetric, Address result, int64_t matrix_stride,
+                         int64_t row_stride) {
+    std::vector<GramTerm> terms;
+    for (const auto& [in, out, offset, a1, g1, a2, g2] : arguments)
+      terms.push_back({in, out, offset, {pointer(a1), pointer(g1)}, {pointer(a2), pointer(g2)}});
+    run(self.gram,
+        {Precision(precision), int64_t(terms.size()), terms.data(), rows, columns, outputs, paired, symmetric,
+         pointer(result), matrix_stride, row_stride},
+        context);
+  });
+  backend.def("eigenvalues", [](const Backend& self, const ContextArgument& context, int precision,
+                                int64_t count, int64_t size, Address matrices, Address largest) {
+    run(self.eigenvalues, {Precision(precision), count, size, pointer(matrices), pointer(largest)}, context);
+  });
+}
+
+}  // namespace
+}  // namespace lipkern
+
+// The types are local to the module so that the tests can load the emulated build beside this one.
+PYBIND11_MODULE(LIPKERN_MODULE, module) {
+  using namespace lipkern;
+  py::class_<OwnedChain>(module, "Chain", py::module_local())
+      .def(py::init<int, int64_t, const std::vector<int64_t>&, const std::vector<Address>&,
+                    const std::vector<Address>&, const std::vector<int>&, const std::vector<double>&>());
+  py::class_<Backend> backend(module, "Backend", py::module_local());
+  bind_sweeps(backend);
+  bind_matrices(backend);
+  module.attr("backends") = usable_backends();
+  module.attr("source_hash") = LIPKERN_SOURCE_HASH;
+  module.attr("compiler") = LIPKERN_COMPILER;
+  module.attr("cuda_build") = LIPKERN_CUDA_BUILD;
+  module.attr("thread_pool") = kThreadPool;
+}

@@ -1,0 +1,42 @@
+// The table of kernels that each instruction set, and CUDA, fills in. Failures are C++ exceptions.
+#pragma once
+#include "common/jobs.h"
+
+namespace lipkern {
+
+struct Context {
+  int threads;   // CPU only
+  int device;    // CUDA only
+  void* stream;  // CUDA only
+  // Uninitialised memory on the job's device, aligned to 64 bytes, that outlives the job's work.
+  // It may throw, so it is never called from a worker thread.
+  void* (*allocate)(void* owner, int64_t bytes);
+  void* owner;
+};
+
+struct Backend {
+  // Whether the sweeps take this architecture on this device. It reads no weights.
+  bool (*fits)(const Chain&, int device);
+  void (*outputs)(const OutputsJob&, const Context&);
+  void (*norms)(const NormsJob&, const Context&);
+  void (*factors)(const FactorsJob&, const Context&);
+  void (*input_norms)(const InputNormsJob&, const Context&);
+  void (*gram)(const GramJob&, const Context&);
+  void (*eigenvalues)(const EigenvaluesJob&, const Context&);
+};
+
+namespace avx512 {
+extern const Backend kBackend;
+}
+namespace avx2 {
+extern const Backend kBackend;
+}
+namespace portable {
+extern const Backend kBackend;
+}
+// Needs compute capability 8.0. Takes float32 only, except that eigenvalues come in both precisions.
+namespace cuda {
+extern const Backend kBackend;
+}
+
+}  // namespace lipkern

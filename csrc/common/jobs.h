@@ -1,0 +1,87 @@
+// What a back end is asked to compute. Arrays are row-major, contiguous and of the job's precision
+// unless a comment says otherwise. Python has checked every size, and no job is empty.
+//
+// A sample with a NaN among its inputs gives NaN in all its gradients and norms, and changes no
+// other sample's result. A layer's signal is the gradient with respect to W a + b.
+#pragma once
+#include "common/chain.h"
+
+namespace lipkern {
+
+struct OutputsJob {
+  Chain chain;
+  int64_t samples;
+  Rows x;
+  void* outputs;  // [runs, samples, outputs]
+};
+
+// Each sample's loss and the norms of its gradient. Squares that leave the range of the precision
+// must not spoil a norm that is within it.
+struct NormsJob {
+  Chain chain;
+  int64_t samples;
+  Rows x;
+  Objective objective;
+  const uint8_t* counted;  // host, [2 depth]: whether a row of `norms` enters the total
+  void* norms;             // [runs, 2 depth + 1, samples]: each weight then its bias; last the total
+  void* losses;            // [runs, samples]
+};
+
+// The factors of every output's gradient, for one run. The two tables of pointers are on the host.
+struct FactorsJob {
+  Chain chain;
+  int64_t samples;
+  Rows x;
+  void* const* inputs;   // [depth] of [samples, in]; entry 0 is unused, since it would be x
+  void* const* signals;  // [depth] of [samples, outputs, out]; the last is diagonal: [samples, outputs]
+};
+
+enum class Norm : int { kOne, kTwo, kInfinity };
+
+// The operator norm of each sample's input Jacobian, and the largest of them.
+struct InputNormsJob {
+  Chain chain;
+  int64_t samples;
+  Rows x;
+  Norm norm;
+  void* norms;     // [runs, samples]
+  void* largest;   // [runs]; NaN if any norm is
+  int64_t* where;  // [runs]: the first sample that attains it
+};
+
+struct GramFactors {
+  const void* inputs;   // [samples, in]; unused where in = 0
+  const void* signals;  // [samples, outputs, out]
+};
+
+// (A1 A2^T + offset) * (G1 G2^T), elementwise.
+struct GramTerm {
+  int64_t in, out;  // in may be 0
+  double offset;
+  GramFactors left, right;
+};
+
+// The sum of any number of terms, at least one. Every element of the result is written once.
+//   paired:    one matrix, with row i * outputs + o for sample i and output o, and columns likewise
+//   otherwise: one [rows, columns] matrix for each output, `matrix_stride` elements apart
+struct GramJob {
+  Precision precision;
+  int64_t count;
+  const GramTerm* terms;
+  int64_t rows, columns, outputs;  // rows and columns count samples
+  bool paired;
+  bool symmetric;  // right is left, and the result must equal its transpose exactly
+  void* result;    // adjacent columns are adjacent in memory
+  int64_t matrix_stride, row_stride;
+};
+
+// The largest eigenvalue of each positive semidefinite matrix, of which only the lower triangle is
+// read: the upper end of a bracket a few roundings wide, or NaN for a matrix that is not finite.
+struct EigenvaluesJob {
+  Precision precision;
+  int64_t count, size;
+  const void* matrices;  // [count, size, size]
+  void* largest;         // [count]
+};
+
+}  // namespace lipkern
