@@ -1,0 +1,106 @@
+// The activation functions and their slopes. All use the accurate math library, and all keep a NaN.
+#pragma once
+#include "common/chain.h"
+#include "cuda/strip.cuh"
+
+namespace lipkern::cuda {
+
+struct FloatActivation {
+  Function function;
+  float scale, alpha, threshold;
+};
+
+struct Point {
+  float value, slope;
+};
+
+// Built on e^-|u|, which cannot overflow and keeps both tails accurate.
+__device__ inline Point sigmoid(float u) {
+  const float tail = expf(-fabsf(u)), reciprocal = 1.f / (1.f + tail);
+  return {u >= 0.f ? reciprocal : tail * reciprocal, tail * reciprocal * reciprocal};
+}
+
+// softplus(u) - max(u, 0).
+__device__ inline float softplus_excess(float u) { return log1pf(expf(-fabsf(u))); }
+
+__device__ inline Point gelu(float u) {
+  constexpr float kRootHalf = 0.70710678f, kPeakDensity = 0.39894228f;
+  const float gate = 0.5f * erfcf(-kRootHalf * u);
+  return {u * gate, fmaf(u, kPeakDensity * expf(-0.5f * u * u), gate)};
+}
+
+// (1 + tanh t) / 2 is sigmoid(2 t), which does not cancel for negative t.
+__device__ inline Point gelu_tanh(float u) {
+  constexpr float kLinear = 1.59576912f, kCubic = kLinear * 0.044715f;
+  const Point gate = sigmoid(u * fmaf(kCubic * u, u, kLinear));
+  // Where the gate is flat, u^2 may be infinite.
+  const float bend = gate.slope == 0.f ? 0.f : u * gate.slope * fmaf(3.f * kCubic * u, u, kLinear);
+  return {u * gate.value, gate.value + bend};
+}
+
+struct Activated {
+  Tile values, slopes;
+};
+
+// f(scale * z), and its derivative with respect to z.
+template <class Curve>
+__device__ __forceinline__ Activated map_tile(const Tile& z, float scale, Curve curve) {
+  Activated result;
+#pragma unroll
+  for (int e = 0; e < 8; ++e) {
+    const Point point = curve(scale * z.at[e]);
+    result.values.at[e] = point.value;
+    result.slopes.at[e] = scale * point.slope;
+  }
+  return result;
+}
+
+// Out of line: a copy of every function for every tile would swamp the build and the instruction cache.
+static __device__ LIPKERN_NOINLINE Activated activate(FloatActivation f, Tile z) {
+  switch (f.function) {
+    case Function::kIdentity:
+      break;
+    case Function::kRelu:
+      return map_tile(z, f.scale, [](float u) { return u <= 0.f ? Point{} : Point{u, u > 0.f ? 1.f : u}; });
+    case Function::kLeakyRelu:
+      return map_tile(z, f.scale, [&](float u) {
+        return u <= 0.f ? Point{f.alpha * u, f.alpha} : Point{u, u > 0.f ? 1.f : u};
+      });
+    case Function::kElu:
+      return map_tile(z, f.scale, [&](float u) {
+        return u > 0.f ? Point{u, 1.f} : Point{f.alpha * expm1f(u), f.alpha * expf(u)};
+      });
+    case Function::kTanh:
+      return map_tile(z, f.scale, [](float u) {
+        const float value = tanhf(u);
+        return Point{value, fmaf(-value, value, 1.f)};
+      });
+    case Function::kSigmoid:
+      return map_tile(z, f.scale, [](float u) { return sigmoid(u); });
+    case Function::kSoftplus:
+      return map_tile(z, f.scale, [&](float u) {
+        const float t = f.alpha * u;
+        if (t > f.threshold) return Point{u, 1.f};
+        return Point{(fmaxf(t, 0.f) + softplus_excess(t)) / f.alpha, sigmoid(t).value};
+      });
+    case Function::kGelu:
+      return map_tile(z, f.scale, [](float u) { return gelu(u); });
+    case Function::kGeluTanh:
+      return map_tile(z, f.scale, [](float u) { return gelu_tanh(u); });
+    case Function::kSilu:
+      return map_tile(z, f.scale, [](float u) {
+        const Point gate = sigmoid(u);
+        return Point{u * gate.value, fmaf(u, gate.slope, gate.value)};
+      });
+    case Function::kSin:
+    case Function::kCos:
+      return map_tile(z, f.scale, [&](float u) {
+        float sine, cosine;
+        sincosf(u, &sine, &cosine);
+        return f.function == Function::kSin ? Point{sine, cosine} : Point{cosine, -sine};
+      });
+  }
+  return map_tile(z, f.scale, [](float u) { return Point{u, 1.f}; });
+}
+
+}  // namespace lipkern::cuda

@@ -1,0 +1,7 @@
+#include "cuda/kernels.h"
+
+namespace lipkern::cuda {
+
+const Backend kBackend = {fits, outputs, norms, factors, input_norms, gram, eigenvalues};
+
+}  // namespace lipkern::cuda

@@ -1,0 +1,99 @@
+#include <algorithm>
+#include <optional>
+#include <stdexcept>
+
+#include "cuda/kernels.h"
+#include "cuda/plan.cuh"
+
+namespace lipkern::cuda {
+namespace {
+
+// The parts of a plan that depend on the architecture alone.
+template <int T>
+SweepPlan lay_out(const Chain& chain) {
+  SweepPlan plan{};
+  plan.tiles = T;
+  Sweep& sweep = plan.sweep;
+  sweep.depth = int(chain.depth);
+  int weight_tiles = 0;
+  for (int l = 0; l < sweep.depth; ++l) {
+    const auto& [in, out, weight, bias, f] = chain.layers[l];
+    sweep.layers[l] = {static_cast<const float*>(weight),
+                       static_cast<const float*>(bias),
+                       int(in),
+                       int(out),
+                       weight_tiles,
+                       sweep.slope_tiles,
+                       {f.function, float(f.scale), float(f.alpha), float(f.threshold)}};
+    weight_tiles += tiles_for(int(in), T) * tiles_for(int(out), T);
+    sweep.slope_tiles += tiles_for(int(out), T);
+  }
+  sweep.tables_offset = sizeof(FirstWeights<T>);
+  // Rows of a weight tile that start on a 128-byte line load without bank conflicts.
+  sweep.weights_offset = ceil_div(sweep.tables_offset + sweep.depth * int(sizeof(LayerTable<T>)), 128) * 128;
+  sweep.stashes_offset = sweep.weights_offset + weight_tiles * int(sizeof(WeightTile));
+  return plan;
+}
+
+std::optional<SweepPlan> lay_out_on(const ptx::Device& device, const Chain& chain) {
+  if (device.major < 8 || chain.precision != Precision::kFloat32 || chain.depth > kMaxDepth) return {};
+  int64_t widest = chain.layers[0].in;
+  for (int64_t l = 0; l < chain.depth; ++l) widest = std::max(widest, chain.layers[l].out);
+  if (widest > kMaxWidth) return {};
+  const SweepPlan plan = widest <= 2 * kTile   ? lay_out<2>(chain)
+                         : widest <= 4 * kTile ? lay_out<4>(chain)
+                                               : lay_out<8>(chain);
+  if (plan.sweep.stashes_offset > device.shared_bytes) return {};
+  return plan;
+}
+
+// One block to a multiprocessor, shared out among the runs.
+dim3 grid_for(const ptx::Device& device, int64_t runs, int64_t samples) {
+  const int64_t side_by_side = std::min<int64_t>(runs, device.multiprocessors);
+  return dim3(unsigned(std::min(device.multiprocessors / side_by_side, ceil_div(samples, kTile))),
+              unsigned(side_by_side));
+}
+
+// Stashes stay in shared memory unless that would cost more than a quarter of the warps.
+void place_stashes(SweepPlan& plan, const ptx::Device& device, const Context& context) {
+  plan.warps = max_warps(plan.tiles);
+  plan.shared_bytes = plan.sweep.stashes_offset;
+  const int vectors = plan.sweep.stash_tiles * Stash::kTileVectors, bytes = vectors * int(sizeof(float4));
+  if (bytes == 0) return;
+  const int room = (device.shared_bytes - plan.shared_bytes) / bytes;
+  if (4 * room >= 3 * plan.warps) {
+    plan.warps = std::min(plan.warps, room);
+    plan.shared_bytes += plan.warps * bytes;
+  } else {
+    plan.sweep.global_stashes =
+        allocate<float4>(context, int64_t(plan.grid.x) * plan.grid.y * plan.warps * vectors);
+  }
+}
+
+}  // namespace
+
+bool fits(const Chain& chain, int device) {
+  return lay_out_on(ptx::describe_device(device), chain).has_value();
+}
+
+SweepPlan plan_sweep(const Chain& chain, int64_t samples, Rows x, StashNeeds needs, const Context& context) {
+  const ptx::Device device = ptx::describe_device(context.device);
+  std::optional<SweepPlan> plan = lay_out_on(device, chain);
+  if (!plan)
+    throw std::invalid_argument(
+        "the CUDA sweep needs compute capability 8.0 and a float32 network of at most 32 layers, none wider "
+        "than 128, whose weights fit in shared memory");
+  Sweep& sweep = plan->sweep;
+  sweep.runs = chain.runs;
+  sweep.samples = samples;
+  sweep.x = static_cast<const float*>(x.data);
+  sweep.x_run_stride = x.run_stride;
+  if (!needs.slopes) sweep.slope_tiles = 0;
+  sweep.stash_tiles =
+      sweep.slope_tiles + (needs.spare_width ? tiles_for(int(needs.spare_width), plan->tiles) : 0);
+  plan->grid = grid_for(device, chain.runs, samples);
+  place_stashes(*plan, device, context);
+  return *plan;
+}
+
+}  // namespace lipkern::cuda

@@ -1,0 +1,150 @@
+// A strip is one layer's values for 16 samples, in the registers of one warp: T tiles of 16 columns.
+// The layout that mma writes is the layout that it reads, so nothing moves between layers.
+// A strip uses one tile or all T, which keeps the cases few, and is zero beyond its width.
+#pragma once
+#include "cuda/split.cuh"
+
+namespace lipkern::cuda {
+
+constexpr int kTile = 16;
+
+// A lane's share of 16 x 16: four columns in each of two rows, lane / 4 and lane / 4 + 8.
+// The four lanes that share those rows are a quad.
+struct Tile {
+  float at[8];
+};
+constexpr int kQuad = 4;
+
+__device__ constexpr int row_of(int element) { return element / 2 % 2; }
+__device__ inline int column_of(int tile, int element) {
+  return kTile * tile + element / 4 * 8 + lane_index() % kQuad * 2 + element % 2;
+}
+
+// One value for each of a lane's two rows.
+template <class Value>
+struct PerRow {
+  Value row[2];
+  __device__ Value& operator[](int r) { return row[r]; }
+  __device__ const Value& operator[](int r) const { return row[r]; }
+};
+
+__host__ __device__ constexpr int tiles_for(int width, int wide_tiles) {
+  return width > kTile ? wide_tiles : 1;
+}
+
+template <int T, class Visit>
+__device__ __forceinline__ void for_each_tile(int width, Visit visit) {
+  visit(0);
+  if (width <= kTile) return;
+#pragma unroll
+  for (int j = 1; j < T; ++j) visit(j);
+}
+
+// Calls visit(value, row, column) on this lane's share of a strip, padding included.
+template <int T, class Visit>
+__device__ __forceinline__ void for_each_value(Tile (&strip)[T], int width, Visit visit) {
+  for_each_tile<T>(width, [&](int j) {
+#pragma unroll
+    for (int e = 0; e < 8; ++e) visit(strip[j].at[e], row_of(e), column_of(j, e));
+  });
+}
+
+// The scale that suits each row's largest magnitude. A NaN spoils its row whatever the scale.
+template <int T>
+__device__ __forceinline__ PerRow<Scale> warp_scales(Tile (&strip)[T], int width) {
+  PerRow<float> bound{};
+  for_each_value(strip, width, [&](float v, int r, int) { bound[r] = fmaxf(bound[r], fabsf(v)); });
+  return {{scale_for(warp_largest<kQuad>(bound[0])), scale_for(warp_largest<kQuad>(bound[1]))}};
+}
+
+// Each row's Euclidean norm. Scaling first keeps the squares in range.
+template <int T>
+__device__ __forceinline__ PerRow<float> warp_norms(Tile (&strip)[T], int width, PerRow<Scale> scales) {
+  PerRow<float> sum{};
+  for_each_value(strip, width, [&](float v, int r, int) {
+    const float scaled = v * scales[r].up();
+    sum[r] = fmaf(scaled, scaled, sum[r]);
+  });
+#pragma unroll
+  for (int r = 0; r < 2; ++r) sum[r] = sqrtf(warp_sum<kQuad>(sum[r])) * scales[r].down();
+  return sum;
+}
+
+// 16 x 16 weights, split. A layer's tiles are in row-major order.
+struct WeightTile {
+  uint4 octet[2][2][kTile];  // [kHi or kLo][input / 8][output]
+};
+
+// The first `In` tiles of the strip, times `up`, times W^T or W, into its first `Out` tiles.
+template <int In, int Out, bool Backward, int T>
+__device__ __forceinline__ void warp_multiply_tiles(Tile (&strip)[T], PerRow<float> up, const WeightTile* w) {
+  const int lane = lane_index();
+  const int octet = Backward ? lane / 16 : lane / 8 % 2;
+  const int row = Backward ? lane % 16 : lane / 16 * 8 + lane % 8;
+  uint32_t a[In][2][4];
+#pragma unroll
+  for (int k = 0; k < In; ++k)
+#pragma unroll
+    for (int q = 0; q < 4; ++q)
+      split_pair(strip[k].at[2 * q], strip[k].at[2 * q + 1], up[q % 2], a[k][kHi][q], a[k][kLo][q]);
+#pragma unroll
+  for (int j = 0; j < Out; ++j) {
+    // Tensor cores truncate against the largest term, so the corrections have a sum of their own.
+    float large[2][4] = {}, small[2][4] = {};
+#pragma unroll
+    for (int k = 0; k < In; ++k) {
+      const WeightTile& tile = w[Backward ? k * Out + j : j * In + k];
+      uint32_t hi[4], lo[4];
+      ptx::ldmatrix<Backward>(hi, &tile.octet[kHi][octet][row]);
+      ptx::ldmatrix<Backward>(lo, &tile.octet[kLo][octet][row]);
+      ptx::mma(small[0], a[k][kLo], hi[0], hi[1]);
+      ptx::mma(small[1], a[k][kLo], hi[2], hi[3]);
+      ptx::mma(large[0], a[k][kHi], hi[0], hi[1]);
+      ptx::mma(large[1], a[k][kHi], hi[2], hi[3]);
+      ptx::mma(small[0], a[k][kHi], lo[0], lo[1]);
+      ptx::mma(small[1], a[k][kHi], lo[2], lo[3]);
+    }
+#pragma unroll
+    for (int e = 0; e < 8; ++e) strip[j].at[e] = large[e / 4][e % 4] + small[e / 4][e % 4];
+  }
+}
+
+// Replaces a strip `from` columns wide by its product with W^T, or with W if `Backward`, `to` columns wide.
+template <bool Backward, int T>
+__device__ __forceinline__ void warp_multiply(Tile (&strip)[T], PerRow<Scale> scales, int from, int to,
+                                              const WeightTile* weights, Scale weight_scale) {
+  const PerRow<float> up{{scales[0].up(), scales[1].up()}};
+  if (from > kTile && to > kTile)
+    warp_multiply_tiles<T, T, Backward>(strip, up, weights);
+  else if (from > kTile)
+    warp_multiply_tiles<T, 1, Backward>(strip, up, weights);
+  else if (to > kTile)
+    warp_multiply_tiles<1, T, Backward>(strip, up, weights);
+  else
+    warp_multiply_tiles<1, 1, Backward>(strip, up, weights);
+  // Two even steps back, since either scale or their product could leave the range where the result does not.
+  for_each_value(strip, to, [&](float& v, int r, int) {
+    const int exponent = scales[r].exponent + weight_scale.exponent;
+    v = v * power_of_two(exponent / 2) * power_of_two(exponent - exponent / 2);
+  });
+}
+
+// Tiles that a warp puts aside. A lane reads only what it wrote, so no barrier is needed.
+struct Stash {
+  static constexpr int kTileVectors = 2 * 32;
+  float4* vectors;  // this lane's first
+
+  __device__ Stash from(int tile) const { return {vectors + tile * kTileVectors}; }
+
+  __device__ void store(int tile, const Tile& t) const {
+    vectors[tile * kTileVectors] = {t.at[0], t.at[1], t.at[2], t.at[3]};
+    vectors[tile * kTileVectors + 32] = {t.at[4], t.at[5], t.at[6], t.at[7]};
+  }
+
+  __device__ Tile load(int tile) const {
+    const float4 a = vectors[tile * kTileVectors], b = vectors[tile * kTileVectors + 32];
+    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+  }
+};
+
+}  // namespace lipkern::cuda

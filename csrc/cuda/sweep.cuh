@@ -1,0 +1,254 @@
+// The steps that every sweep kernel is built from.
+//
+//   forward:   a' = f(scale * (W a + b)), keeping the slope d = da' / d(W a + b)
+//   backward:  signal g = d * (gradient at a'), and the gradient at a is W^T g
+//
+// Work: a block splits one run's weights into shared memory. Each of its warps then carries groups of
+// 16 samples through all layers in registers, and meets no barrier until the run changes.
+// Shared memory: 1 KB for each 16 x 16 weights, and under 1 KB a layer of tables.
+// Stash: 1 KB a warp for each 16 slopes, in shared memory if there is room and else in the workspace.
+#pragma once
+#include "cuda/plan.cuh"
+
+namespace lipkern::cuda {
+
+// One run's weights, in shared memory.
+template <int T>
+struct Network {
+  const Sweep& sweep;
+
+  __device__ FirstWeights<T>& first() const {
+    return *reinterpret_cast<FirstWeights<T>*>(ptx::shared_memory());
+  }
+  __device__ LayerTable<T>& table(int l) const {
+    return reinterpret_cast<LayerTable<T>*>(ptx::shared_memory() + sweep.tables_offset)[l];
+  }
+  __device__ WeightTile* weights(int l) const {
+    return reinterpret_cast<WeightTile*>(ptx::shared_memory() + sweep.weights_offset) +
+           sweep.layers[l].first_weight_tile;
+  }
+};
+
+// The 16 samples that a warp is working on, as one lane sees them.
+struct Group {
+  int64_t run, samples;
+  int64_t first_sample;  // of row 0; row 1 is 8 further on
+  Stash slopes, spare;
+
+  __device__ bool has(int r) const { return first_sample + 8 * r < samples; }
+  // Rows beyond the batch repeat its last sample, and are never written.
+  __device__ int64_t sample(int r) const { return has(r) ? first_sample + 8 * r : samples - 1; }
+
+  // A result that a whole quad holds is written by its first lane for row 0, and its second for row 1.
+  __device__ int own_row() const { return lane_index() % 2; }
+  __device__ bool writes() const { return lane_index() % kQuad < 2 && has(own_row()); }
+  __device__ int64_t own_sample() const { return first_sample + 8 * own_row(); }
+  __device__ float own(PerRow<float> values) const { return own_row() ? values[1] : values[0]; }
+};
+
+template <int T>
+__device__ __forceinline__ void load_strip(Tile (&strip)[T], int width, const Group& group,
+                                           const float* matrix) {
+  const PerRow<const float*> rows{{matrix + group.sample(0) * width, matrix + group.sample(1) * width}};
+  for_each_value(strip, width,
+                 [&](float& v, int r, int column) { v = column < width ? rows[r][column] : 0.f; });
+}
+
+template <int T>
+__device__ __forceinline__ void store_strip(Tile (&strip)[T], int width, const Group& group, float* matrix,
+                                            int64_t row_stride) {
+  const PerRow<float*> rows{{matrix + group.sample(0) * row_stride, matrix + group.sample(1) * row_stride}};
+  const PerRow<int> widths{{group.has(0) ? width : 0, group.has(1) ? width : 0}};
+  for_each_value(strip, width, [&](float v, int r, int column) {
+    if (column < widths[r]) rows[r][column] = v;
+  });
+}
+
+// The gradient of one output with respect to all of them.
+template <int T>
+__device__ __forceinline__ void select_output(Tile (&strip)[T], int outputs, int output) {
+  for_each_value(strip, outputs, [&](float& v, int, int column) { v = column == output ? 1.f : 0.f; });
+}
+
+// Fills in the biases, and each warp's share of the search for every layer's largest finite weight.
+template <int T>
+__device__ void block_load_tables(Network<T> network, int64_t run) {
+  const Sweep& sweep = network.sweep;
+  for (int l = 0; l < sweep.depth; ++l) {
+    const SweepLayer& layer = sweep.layers[l];
+    const int count = layer.in * layer.out;
+    float bound = 0.f;
+#pragma unroll 4
+    for (int i = threadIdx.x; i < count; i += blockDim.x) {
+      const float magnitude = fabsf(layer.weight[run * count + i]);
+      if (magnitude < INFINITY) bound = fmaxf(bound, magnitude);
+    }
+    bound = warp_largest(bound);
+    if (lane_index() == 0) network.table(l).warp_bounds[warp_index()] = bound;
+    const int i = threadIdx.x;  // a block has at least 16 T threads
+    if (i < kTile * T)
+      network.table(l).bias[i] = layer.bias && i < layer.out ? layer.bias[run * layer.out + i] : 0.f;
+  }
+  const SweepLayer& first = sweep.layers[0];
+  const int i = threadIdx.x;
+  if (first.in <= kFewInputs && i < kTile * T)
+    for (int k = 0; k < first.in; ++k)
+      network.first().transposed[k][i] =
+          i < first.out ? first.weight[(run * first.out + i) * first.in + k] : 0.f;
+}
+
+template <int T>
+__device__ void block_split_weights(Network<T> network, int64_t run) {
+  for (int l = 0; l < network.sweep.depth; ++l) {
+    const SweepLayer& layer = network.sweep.layers[l];
+    float bound = 0.f;
+#pragma unroll 1
+    for (int w = 0; w < warp_count(); ++w) bound = fmaxf(bound, network.table(l).warp_bounds[w]);
+    const Scale scale = scale_for(bound);
+    if (threadIdx.x == 0) network.table(l).weight_scale = scale;
+    const int in_tiles = tiles_for(layer.in, T), half = lane_index() / kTile, row = lane_index() % kTile;
+#pragma unroll 2
+    for (int t = warp_index(); t < in_tiles * tiles_for(layer.out, T); t += warp_count()) {
+      const int output = t / in_tiles * kTile + row, input = t % in_tiles * kTile + 8 * half;
+      WeightTile& tile = network.weights(l)[t];
+      Octet(layer.weight, (run * layer.out + output) * layer.in + input,
+            output < layer.out ? layer.in - input : 0)
+          .split(scale.up(), tile.octet[kHi][half][row], tile.octet[kLo][half][row]);
+    }
+  }
+}
+
+template <int T>
+__device__ __forceinline__ void block_load_network(Network<T> network, int64_t run) {
+  __syncthreads();  // no warp still reads the previous run's weights
+  block_load_tables(network, run);
+  __syncthreads();  // every warp's bound is written
+  block_split_weights(network, run);
+  __syncthreads();  // the weights are in place
+}
+
+__device__ inline Stash warp_stash(const Sweep& sweep) {
+  const int64_t block = blockIdx.y * gridDim.x + blockIdx.x,
+                vectors = sweep.stash_tiles * Stash::kTileVectors;
+  float4* stashes = sweep.global_stashes
+                        ? sweep.global_stashes + block * warp_count() * vectors
+                        : reinterpret_cast<float4*>(ptx::shared_memory() + sweep.stashes_offset);
+  return {stashes + warp_index() * vectors + lane_index()};
+}
+
+// Calls body(network, group) on each warp, for each of its groups in each of this block's runs.
+template <int T, class Body>
+__device__ __forceinline__ void block_sweep(const Sweep& sweep, Body body) {
+  const Network<T> network{sweep};
+  const Stash stash = warp_stash(sweep);
+  for (int64_t run = blockIdx.y; run < sweep.runs; run += gridDim.y) {
+    block_load_network(network, run);
+    for (int64_t first = kTile * (blockIdx.x + gridDim.x * warp_index()); first < sweep.samples;
+         first += kTile * gridDim.x * warp_count())
+      body(network,
+           Group{run, sweep.samples, first + lane_index() / kQuad, stash, stash.from(sweep.slope_tiles)});
+  }
+}
+
+// The strip becomes x W^T for the first layer, without tensor cores.
+template <int T>
+__device__ __forceinline__ void multiply_few_inputs(Network<T> network, const Group& group, const float* x,
+                                                    Tile (&strip)[T]) {
+  const SweepLayer& layer = network.sweep.layers[0];
+  for_each_value(strip, layer.out, [](float& v, int, int) { v = 0.f; });
+#pragma unroll 1
+  for (int k = 0; k < layer.in; ++k) {
+    const PerRow<float> input{{x[group.sample(0) * layer.in + k], x[group.sample(1) * layer.in + k]}};
+    const float* weights = network.first().transposed[k];
+    for_each_value(strip, layer.out,
+                   [&](float& v, int r, int column) { v = fmaf(input[r], weights[column], v); });
+  }
+}
+
+// NaN for each row that holds one, and otherwise zero.
+template <int T>
+__device__ __forceinline__ PerRow<float> warp_find_nans(Tile (&strip)[T], int width) {
+  PerRow<float> found{};
+  for_each_value(strip, width, [&](float v, int r, int) { found[r] = v != v ? v : found[r]; });
+  return {{warp_sum<kQuad>(found[0]), warp_sum<kQuad>(found[1])}};
+}
+
+// Adds the bias to one tile of W a, and applies the activation.
+__device__ __forceinline__ Activated finish_tile(const SweepLayer& layer, const float* bias, int j, Tile z) {
+  if (kTile * j >= layer.out) return {};
+#pragma unroll
+  for (int e = 0; e < 8; ++e) z.at[e] += bias[column_of(j, e)];
+  Activated result = activate(layer.activation, z);
+  if (kTile * (j + 1) > layer.out) {  // f(0) need not be zero, but the padding must be
+#pragma unroll
+    for (int e = 0; e < 8; ++e)
+      if (column_of(j, e) >= layer.out) result.values.at[e] = result.slopes.at[e] = 0.f;
+  }
+  return result;
+}
+
+// Leaves the group's outputs in the strip, and the slopes in the stash if the plan has room for them.
+// Calls observe(l, scales) while the strip holds the input of layer l.
+template <int T, class Observe>
+__device__ __forceinline__ void warp_forward(Network<T> network, const Group& group, Tile (&strip)[T],
+                                             Observe observe) {
+  const Sweep& sweep = network.sweep;
+  const float* x = sweep.x + group.run * sweep.x_run_stride;
+  load_strip(strip, sweep.inputs(), group, x);
+  const PerRow<float> nans = warp_find_nans(strip, sweep.inputs());
+#pragma unroll 1
+  for (int l = 0; l < sweep.depth; ++l) {
+    const SweepLayer& layer = sweep.layers[l];
+    const PerRow<Scale> scales = warp_scales(strip, layer.in);
+    observe(l, scales);
+    if (l == 0 && layer.in <= kFewInputs)
+      multiply_few_inputs(network, group, x, strip);
+    else
+      warp_multiply<false>(strip, scales, layer.in, layer.out, network.weights(l),
+                           network.table(l).weight_scale);
+    for_each_tile<T>(layer.out, [&](int j) {
+      const Activated result = finish_tile(layer, network.table(l).bias, j, strip[j]);
+      strip[j] = result.values;
+      if (sweep.slope_tiles) group.slopes.store(layer.first_slope_tile + j, result.slopes);
+    });
+  }
+  // A linear network's slopes ignore x. Spoiling the last ones brings a NaN input to every gradient.
+  if (sweep.slope_tiles && nans[0] + nans[1] != 0.f) {
+#pragma unroll 1
+    for (int t = sweep.layers[sweep.depth - 1].first_slope_tile; t < sweep.slope_tiles; ++t) {
+      Tile slopes = group.slopes.load(t);
+#pragma unroll
+      for (int e = 0; e < 8; ++e) slopes.at[e] += nans[row_of(e)];
+      group.slopes.store(t, slopes);
+    }
+  }
+}
+
+enum class BackTo { kFirstSignal, kInput };
+
+// Takes a gradient with respect to the outputs back through the layers. It may be repeated after one
+// forward pass. Calls observe(l, scales) while the strip holds the signal of layer l.
+template <int T, class Observe>
+__device__ __forceinline__ void warp_backward(Network<T> network, const Group& group, Tile (&strip)[T],
+                                              BackTo end, Observe observe) {
+#pragma unroll 1
+  for (int l = network.sweep.depth - 1; l >= 0; --l) {
+    const SweepLayer& layer = network.sweep.layers[l];
+    for_each_tile<T>(layer.out, [&](int j) {
+      const Tile slopes = group.slopes.load(layer.first_slope_tile + j);
+#pragma unroll
+      for (int e = 0; e < 8; ++e) strip[j].at[e] *= slopes.at[e];
+    });
+    const PerRow<Scale> scales = warp_scales(strip, layer.out);
+    observe(l, scales);
+    if (l == 0 && end == BackTo::kFirstSignal) return;
+    warp_multiply<true>(strip, scales, layer.out, layer.in, network.weights(l),
+                        network.table(l).weight_scale);
+  }
+}
+
+struct Unobserved {
+  __device__ void operator()(int, PerRow<Scale>) const {}
+};
+
+}  // namespace lipkern::cuda

@@ -1,0 +1,128 @@
+"""Random networks, and what the sweeps should return for them, by autograd in any precision."""
+
+from dataclasses import dataclass
+from itertools import cycle, pairwise
+
+import torch
+import torch.nn.functional as F
+
+# Both tables are in the order of csrc/common/chain.h.
+FUNCTIONS = {
+    "identity": lambda u, layer: u,
+    "relu": lambda u, layer: F.relu(u),
+    "leaky_relu": lambda u, layer: F.leaky_relu(u, layer.alpha),
+    "elu": lambda u, layer: F.elu(u, layer.alpha),
+    "tanh": lambda u, layer: u.tanh(),
+    "sigmoid": lambda u, layer: u.sigmoid(),
+    "softplus": lambda u, layer: F.softplus(u, layer.alpha, layer.threshold),
+    "gelu": lambda u, layer: F.gelu(u),
+    "gelu_tanh": lambda u, layer: F.gelu(u, approximate="tanh"),
+    "silu": lambda u, layer: F.silu(u),
+    "sin": lambda u, layer: u.sin(),
+    "cos": lambda u, layer: u.cos(),
+}
+LOSSES = {
+    "sum": lambda f, y: f.sum(-1),
+    "linear": lambda f, y: (f * y).sum(-1),
+    "squared": lambda f, y: (f - y).square().sum(-1),
+    "label": lambda f, y: F.cross_entropy(f.mT, y, reduction="none"),
+    "probabilities": lambda f, y: -(y * f.log_softmax(-1)).sum(-1),
+    "binary": lambda f, y: F.binary_cross_entropy_with_logits(f, y, reduction="none").sum(-1),
+}
+
+
+@dataclass
+class Layer:
+    weight: torch.Tensor  # [runs, out, in]
+    bias: torch.Tensor | None  # [runs, out]
+    function: str
+    scale: float = 1.0
+    alpha: float = 0.75
+    threshold: float = 2.0
+
+
+@dataclass
+class Network:
+    layers: list[Layer]
+
+    @property
+    def runs(self):
+        return len(self.layers[0].weight)
+
+    @property
+    def widths(self):
+        return [self.layers[0].weight.shape[2]] + [layer.weight.shape[1] for layer in self.layers]
+
+    def trace(self, x, dtype):
+        """Each layer's input and then the outputs, and each layer's W a + b; all [runs, samples, width]."""
+        values, sums = [x.to(dtype).expand(self.runs, -1, -1).clone().requires_grad_()], []
+        for layer in self.layers:
+            z = values[-1] @ layer.weight.to(dtype).mT
+            sums.append(z if layer.bias is None else z + layer.bias.to(dtype)[:, None])
+            values.append(FUNCTIONS[layer.function](layer.scale * sums[-1], layer))
+        return values, sums
+
+    def outputs(self, x, dtype):
+        return self.trace(x, dtype)[0][-1]
+
+    def norms(self, x, loss, y, dtype, scale=1.0, counted=None):
+        """The rows of the norms, then the losses. Only the lengths are always taken in float64."""
+        values, sums = self.trace(x, dtype)
+        if y is not None:
+            y = (y.to(dtype) if y.is_floating_point() else y).expand(self.runs, *y.shape[1:])
+        losses = scale * LOSSES[loss](values[-1], y)
+        rows = []
+        for a, g in zip(values, torch.autograd.grad(losses.sum(), sums)):
+            bias = g.double().norm(dim=-1)
+            rows += [a.double().norm(dim=-1) * bias, bias]
+        chosen = [row for row, counts in zip(rows, counted or cycle([1])) if counts]
+        return [*rows, torch.stack(chosen).norm(dim=0), losses]
+
+    def factors(self, x, dtype):
+        values, sums = self.trace(x, dtype)
+        signals = [g[0] for g in jacobians(values[-1], sums)]
+        return [a[0] for a in values[1:-1]] + signals[:-1] + [signals[-1].diagonal(dim1=1, dim2=2)]
+
+    def input_norms(self, x, p, dtype):
+        values, _ = self.trace(x, dtype)
+        return torch.linalg.matrix_norm(jacobians(values[-1], values[:1])[0], p)
+
+
+def jacobians(outputs, sources):
+    """For each source, [runs, samples, outputs, width]."""
+    rows = [torch.autograd.grad(output.sum(), sources, retain_graph=True) for output in outputs.unbind(-1)]
+    return [torch.stack(parts, dim=2) for parts in zip(*rows)]
+
+
+def random_problem(widths, samples, functions=("tanh",), runs=1, biases=(True,), last="identity"):
+    """A network, and inputs [runs, samples, width]. `functions` and `biases` repeat along the layers."""
+    torch.manual_seed(0)
+    layers = [
+        Layer(
+            torch.randn(runs, out, width) / width**0.5, torch.randn(runs, out) / 2 if bias else None, function
+        )
+        for (width, out), function, bias in zip(pairwise(widths), cycle(functions), cycle(biases))
+    ]
+    layers[-1].function = last
+    return Network(layers), torch.randn(runs, samples, widths[0])
+
+
+def random_targets(loss, runs, samples, width):
+    if loss == "label":
+        return torch.randint(width, (runs, samples))
+    return None if loss == "sum" else torch.rand(runs, samples, width)
+
+
+def assert_accurate(results, reference):
+    """Each result is within the larger of 5e-6 of its largest entry and three times float32 torch's error.
+
+    `reference` maps a dtype to a tensor, or to a list like `results`.
+    """
+    sides = results, reference(torch.float64), reference(torch.float32)
+    if torch.is_tensor(results):
+        sides = [[side] for side in sides]
+    for index, (result, exact, single) in enumerate(zip(*sides, strict=True)):
+        assert result.shape == exact.shape
+        allowed = max(5e-6 * exact.abs().max().item(), 3 * (single - exact).abs().max().item())
+        error = (result - exact).abs().max().item()
+        assert error <= allowed < torch.inf, f"result {index} is off by {error:.2e}; {allowed:.2e} is allowed"
