@@ -27,7 +27,7 @@ template <int T>
 __device__ __forceinline__ PerRow<float> warp_absolute_sums(Tile (&strip)[T], int width) {
   PerRow<float> sum{};
   for_each_value(strip, width, [&](float v, int r, int) { sum[r] += fabsf(v); });
-  return {{warp_sum<kQuad>(sum[0]), warp_sum<kQuad>(sum[1])}};
+  return warp_row_sums(sum);
 }
 
 // Adds the magnitudes in the strip to the column sums, and returns the largest sum so far.

@@ -19,17 +19,13 @@ struct LossRows {
       Tile tile = outputs.load(j);
 #pragma unroll
       for (int e = 0; e < 8; ++e) {
-        const int r = row_of(e), column = column_of(j, e);
+        const int r = row_of(e), column = lane_column() + offset_of(j, e);
         if (column < width) visit(tile.at[e], targets[r] ? targets[r][column] : 0.f, r, column);
       }
       outputs.store(j, tile);
     }
   }
 };
-
-__device__ inline PerRow<float> warp_row_sums(PerRow<float> shares) {
-  return {{warp_sum<kQuad>(shares[0]), warp_sum<kQuad>(shares[1])}};
-}
 
 // One output's loss and its slope, for the losses that treat the outputs separately.
 __device__ inline Point separable_loss(Loss loss, float f, float y) {

@@ -16,8 +16,12 @@ struct Tile {
 constexpr int kQuad = 4;
 
 __device__ constexpr int row_of(int element) { return element / 2 % 2; }
-__device__ inline int column_of(int tile, int element) {
-  return kTile * tile + element / 4 * 8 + lane_index() % kQuad * 2 + element % 2;
+
+// An element is in column lane_column() + offset_of(). Unrolled code moves the lane's part into its
+// pointers and bounds, or the compiler keeps a register for every column.
+__device__ inline int lane_column() { return lane_index() % kQuad * 2; }
+__device__ constexpr int offset_of(int tile, int element) {
+  return kTile * tile + element / 4 * 8 + element % 2;
 }
 
 // One value for each of a lane's two rows.
@@ -40,13 +44,18 @@ __device__ __forceinline__ void for_each_tile(int width, Visit visit) {
   for (int j = 1; j < T; ++j) visit(j);
 }
 
-// Calls visit(value, row, column) on this lane's share of a strip, padding included.
+// Calls visit(value, row, offset) on this lane's share of a strip, padding included.
 template <int T, class Visit>
 __device__ __forceinline__ void for_each_value(Tile (&strip)[T], int width, Visit visit) {
   for_each_tile<T>(width, [&](int j) {
 #pragma unroll
-    for (int e = 0; e < 8; ++e) visit(strip[j].at[e], row_of(e), column_of(j, e));
+    for (int e = 0; e < 8; ++e) visit(strip[j].at[e], row_of(e), offset_of(j, e));
   });
+}
+
+// Totals each row from its quad's shares.
+__device__ inline PerRow<float> warp_row_sums(PerRow<float> shares) {
+  return {{warp_sum<kQuad>(shares[0]), warp_sum<kQuad>(shares[1])}};
 }
 
 // The scale that suits each row's largest magnitude. A NaN spoils its row whatever the scale.
@@ -60,9 +69,10 @@ __device__ __forceinline__ PerRow<Scale> warp_scales(Tile (&strip)[T], int width
 // Each row's Euclidean norm. Scaling first keeps the squares in range.
 template <int T>
 __device__ __forceinline__ PerRow<float> warp_norms(Tile (&strip)[T], int width, PerRow<Scale> scales) {
+  const PerRow<float> up{{scales[0].up(), scales[1].up()}};
   PerRow<float> sum{};
   for_each_value(strip, width, [&](float v, int r, int) {
-    const float scaled = v * scales[r].up();
+    const float scaled = v * up[r];
     sum[r] = fmaf(scaled, scaled, sum[r]);
   });
 #pragma unroll
@@ -123,10 +133,14 @@ __device__ __forceinline__ void warp_multiply(Tile (&strip)[T], PerRow<Scale> sc
   else
     warp_multiply_tiles<1, 1, Backward>(strip, up, weights);
   // Two even steps back, since either scale or their product could leave the range where the result does not.
-  for_each_value(strip, to, [&](float& v, int r, int) {
+  PerRow<float> first, second;
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
     const int exponent = scales[r].exponent + weight_scale.exponent;
-    v = v * power_of_two(exponent / 2) * power_of_two(exponent - exponent / 2);
-  });
+    first[r] = power_of_two(exponent / 2);
+    second[r] = power_of_two(exponent - exponent / 2);
+  }
+  for_each_value(strip, to, [&](float& v, int r, int) { v = v * first[r] * second[r]; });
 }
 
 // Tiles that a warp puts aside. A lane reads only what it wrote, so no barrier is needed.

@@ -49,31 +49,37 @@ struct Group {
 template <int T>
 __device__ __forceinline__ void load_strip(Tile (&strip)[T], int width, const Group& group,
                                            const float* matrix) {
+  matrix += lane_column();
   const PerRow<const float*> rows{{matrix + group.sample(0) * width, matrix + group.sample(1) * width}};
+  const int end = width - lane_column();
   for_each_value(strip, width,
-                 [&](float& v, int r, int column) { v = column < width ? rows[r][column] : 0.f; });
+                 [&](float& v, int r, int offset) { v = offset < end ? rows[r][offset] : 0.f; });
 }
 
 template <int T>
 __device__ __forceinline__ void store_strip(Tile (&strip)[T], int width, const Group& group, float* matrix,
                                             int64_t row_stride) {
+  matrix += lane_column();
   const PerRow<float*> rows{{matrix + group.sample(0) * row_stride, matrix + group.sample(1) * row_stride}};
-  const PerRow<int> widths{{group.has(0) ? width : 0, group.has(1) ? width : 0}};
-  for_each_value(strip, width, [&](float v, int r, int column) {
-    if (column < widths[r]) rows[r][column] = v;
+  const PerRow<int> ends{
+      {group.has(0) ? width - lane_column() : 0, group.has(1) ? width - lane_column() : 0}};
+  for_each_value(strip, width, [&](float v, int r, int offset) {
+    if (offset < ends[r]) rows[r][offset] = v;
   });
 }
 
 // The gradient of one output with respect to all of them.
 template <int T>
 __device__ __forceinline__ void select_output(Tile (&strip)[T], int outputs, int output) {
-  for_each_value(strip, outputs, [&](float& v, int, int column) { v = column == output ? 1.f : 0.f; });
+  const int chosen = output - lane_column();
+  for_each_value(strip, outputs, [&](float& v, int, int offset) { v = offset == chosen ? 1.f : 0.f; });
 }
 
 // Fills in the biases, and each warp's share of the search for every layer's largest finite weight.
 template <int T>
 __device__ void block_load_tables(Network<T> network, int64_t run) {
   const Sweep& sweep = network.sweep;
+#pragma unroll 1
   for (int l = 0; l < sweep.depth; ++l) {
     const SweepLayer& layer = sweep.layers[l];
     const int count = layer.in * layer.out;
@@ -92,6 +98,8 @@ __device__ void block_load_tables(Network<T> network, int64_t run) {
   const SweepLayer& first = sweep.layers[0];
   const int i = threadIdx.x;
   if (first.in <= kFewInputs && i < kTile * T)
+
+#pragma unroll 1
     for (int k = 0; k < first.in; ++k)
       network.first().transposed[k][i] =
           i < first.out ? first.weight[(run * first.out + i) * first.in + k] : 0.f;
@@ -107,7 +115,7 @@ __device__ void block_split_weights(Network<T> network, int64_t run) {
     const Scale scale = scale_for(bound);
     if (threadIdx.x == 0) network.table(l).weight_scale = scale;
     const int in_tiles = tiles_for(layer.in, T), half = lane_index() / kTile, row = lane_index() % kTile;
-#pragma unroll 2
+#pragma unroll 1
     for (int t = warp_index(); t < in_tiles * tiles_for(layer.out, T); t += warp_count()) {
       const int output = t / in_tiles * kTile + row, input = t % in_tiles * kTile + 8 * half;
       WeightTile& tile = network.weights(l)[t];
@@ -159,9 +167,9 @@ __device__ __forceinline__ void multiply_few_inputs(Network<T> network, const Gr
 #pragma unroll 1
   for (int k = 0; k < layer.in; ++k) {
     const PerRow<float> input{{x[group.sample(0) * layer.in + k], x[group.sample(1) * layer.in + k]}};
-    const float* weights = network.first().transposed[k];
+    const float* weights = network.first().transposed[k] + lane_column();
     for_each_value(strip, layer.out,
-                   [&](float& v, int r, int column) { v = fmaf(input[r], weights[column], v); });
+                   [&](float& v, int r, int offset) { v = fmaf(input[r], weights[offset], v); });
   }
 }
 
@@ -170,19 +178,21 @@ template <int T>
 __device__ __forceinline__ PerRow<float> warp_find_nans(Tile (&strip)[T], int width) {
   PerRow<float> found{};
   for_each_value(strip, width, [&](float v, int r, int) { found[r] = v != v ? v : found[r]; });
-  return {{warp_sum<kQuad>(found[0]), warp_sum<kQuad>(found[1])}};
+  return warp_row_sums(found);
 }
 
 // Adds the bias to one tile of W a, and applies the activation.
 __device__ __forceinline__ Activated finish_tile(const SweepLayer& layer, const float* bias, int j, Tile z) {
   if (kTile * j >= layer.out) return {};
+  bias += lane_column();
 #pragma unroll
-  for (int e = 0; e < 8; ++e) z.at[e] += bias[column_of(j, e)];
+  for (int e = 0; e < 8; ++e) z.at[e] += bias[offset_of(j, e)];
   Activated result = activate(layer.activation, z);
   if (kTile * (j + 1) > layer.out) {  // f(0) need not be zero, but the padding must be
+    const int end = layer.out - lane_column();
 #pragma unroll
     for (int e = 0; e < 8; ++e)
-      if (column_of(j, e) >= layer.out) result.values.at[e] = result.slopes.at[e] = 0.f;
+      if (offset_of(j, e) >= end) result.values.at[e] = result.slopes.at[e] = 0.f;
   }
   return result;
 }
