@@ -29,6 +29,8 @@ file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu)
 
 function(add_bindings module cuda_build)
   pybind11_add_module(${module} NO_EXTRAS csrc/bindings.cpp csrc/cpu/host.cpp)
+  # The bindings do no arithmetic, and optimising them fully doubles the time of a build.
+  set_property(SOURCE csrc/bindings.cpp PROPERTY COMPILE_OPTIONS -O1)
   set_property(SOURCE csrc/bindings.cpp PROPERTY COMPILE_DEFINITIONS
     LIPKERN_MODULE=${module} LIPKERN_SOURCE_HASH="${source_hash}" LIPKERN_CUDA_BUILD="${cuda_build}"
     LIPKERN_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}" ${ARGN})

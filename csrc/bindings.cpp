@@ -48,7 +48,8 @@ class OwnedChain {
     for (size_t l = 0; l < weights.size(); ++l) {
       const Activation activation{Function(functions.at(l)), settings.at(3 * l), settings.at(3 * l + 1),
                                   settings.at(3 * l + 2)};
-      layers_.push_back({widths.at(l), widths.at(l + 1), pointer(weights[l]), pointer(biases.at(l)), activation});
+      layers_.push_back(
+          {widths.at(l), widths.at(l + 1), pointer(weights[l]), pointer(biases.at(l)), activation});
     }
   }
 
@@ -110,37 +111,37 @@ void bind_sweeps(py::class_<Backend>& backend) {
   backend.def("norms", [](const Backend& self, const ContextArgument& context, const OwnedChain& chain,
                           int64_t samples, RowsArgument x, const ObjectiveArgument& goal,
                           const std::vector<uint8_t>& counted, Address norms, Address losses) {
-    run(self.norms, {chain, samples, rows(x), objective(goal), counted.data(), pointer(norms), pointer(losses)},
-        context);
+    run(self.norms,
+        {chain, samples, rows(x), objective(goal), counted.data(), pointer(norms), pointer(losses)}, context);
   });
   backend.def("factors", [](const Backend& self, const ContextArgument& context, const OwnedChain& chain,
                             int64_t samples, RowsArgument x, const std::vector<Address>& inputs,
                             const std::vector<Address>& signals) {
     run(self.factors, {chain, samples, rows(x), pointers(inputs).data(), pointers(signals).data()}, context);
   });
-  backend.def("input_norms", [](const Backend& self, const ContextArgument& context, const OwnedChain& chain,
-                                int64_t samples, RowsArgument x, int norm, Address norms, Address largest,
-                                Address where) {
-    run(self.input_norms,
-        {chain, samples, rows(x), Norm(norm), pointer(norms), pointer(largest),
-         static_cast<int64_t*>(pointer(where))},
-        context);
-  });
+  backend.def("input_norms",
+              [](const Backend& self, const ContextArgument& context, const OwnedChain& chain,
+                 int64_t samples, RowsArgument x, int norm, Address norms, Address largest, Address where) {
+                run(self.input_norms,
+                    {chain, samples, rows(x), Norm(norm), pointer(norms), pointer(largest),
+                     static_cast<int64_t*>(pointer(where))},
+                    context);
+              });
 }
 
 void bind_matrices(py::class_<Backend>& backend) {
-  backend.def("gram", [](const Backend& self, const ContextArgument& context, int precision,
-                         const std::vector<TermArgument>& arguments, int64_t rows, int64_t columns,
-                         int64_t outputs, bool paired, bool symmetric, Address result, int64_t matrix_stride,
-                         int64_t row_stride) {
-    std::vector<GramTerm> terms;
-    for (const auto& [in, out, offset, a1, g1, a2, g2] : arguments)
-      terms.push_back({in, out, offset, {pointer(a1), pointer(g1)}, {pointer(a2), pointer(g2)}});
-    run(self.gram,
-        {Precision(precision), int64_t(terms.size()), terms.data(), rows, columns, outputs, paired, symmetric,
-         pointer(result), matrix_stride, row_stride},
-        context);
-  });
+  backend.def("gram",
+              [](const Backend& self, const ContextArgument& context, int precision,
+                 const std::vector<TermArgument>& arguments, int64_t rows, int64_t columns, int64_t outputs,
+                 bool paired, bool symmetric, Address result, int64_t matrix_stride, int64_t row_stride) {
+                std::vector<GramTerm> terms;
+                for (const auto& [in, out, offset, a1, g1, a2, g2] : arguments)
+                  terms.push_back({in, out, offset, {pointer(a1), pointer(g1)}, {pointer(a2), pointer(g2)}});
+                run(self.gram,
+                    {Precision(precision), int64_t(terms.size()), terms.data(), rows, columns, outputs,
+                     paired, symmetric, pointer(result), matrix_stride, row_stride},
+                    context);
+              });
   backend.def("eigenvalues", [](const Backend& self, const ContextArgument& context, int precision,
                                 int64_t count, int64_t size, Address matrices, Address largest) {
     run(self.eigenvalues, {Precision(precision), count, size, pointer(matrices), pointer(largest)}, context);

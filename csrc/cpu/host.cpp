@@ -38,8 +38,9 @@ void run_tasks(int workers, int64_t tasks, void (*body)(const void*, int64_t, in
 #pragma omp parallel num_threads(workers)
   work(omp_get_thread_num());
 #else
-  std::vector<std::future<void>> others;
-  for (int worker = 1; worker < workers; ++worker) others.push_back(std::async(std::launch::async, work, worker));
+  std::vector<std::future<void> > others;
+  for (int worker = 1; worker < workers; ++worker)
+    others.push_back(std::async(std::launch::async, work, worker));
   work(0);
 #endif
 }

@@ -1,0 +1,33 @@
+// The CPU back end. The build compiles this file once per instruction set, naming it in LIPKERN_ISA.
+#include "cpu/gradients.h"
+#include "cpu/gram.h"
+#include "cpu/input_norms.h"
+
+namespace lipkern::LIPKERN_ISA {
+namespace {
+
+template <class Job>
+void sweep_job(const Job& job, const Context& context) {
+  job.chain.precision == Precision::kFloat32 ? compute<float>(job, context) : compute<double>(job, context);
+}
+
+template <class Job>
+void matrix_job(const Job& job, const Context& context) {
+  job.precision == Precision::kFloat32 ? compute<float>(job, context) : compute<double>(job, context);
+}
+
+bool fits(const Chain&, int) { return true; }
+
+}  // namespace
+
+const Backend kBackend = {
+    fits,
+    sweep_job<OutputsJob>,
+    sweep_job<NormsJob>,
+    sweep_job<FactorsJob>,
+    sweep_job<InputNormsJob>,
+    matrix_job<GramJob>,
+    matrix_job<EigenvaluesJob>,
+};
+
+}  // namespace lipkern::LIPKERN_ISA

@@ -1,0 +1,150 @@
+// K = sum over terms of (A1 A2^T + offset) * (G1 G2^T), elementwise.
+//
+// The factors are packed into panels once. A task is one square block of K, which it builds one panel
+// of columns at a time in L2 and writes once. A symmetric K is computed below the diagonal and mirrored.
+// With several outputs, A1 A2^T is still computed once per sample on the left.
+#pragma once
+#include "cpu/multiply.h"
+#include "cpu/tasks.h"
+
+namespace lipkern::LIPKERN_ISA {
+
+template <class T>
+class Gram {
+ public:
+  Gram(const GramJob& job, const Context& context)
+      : job_(job),
+        context_(context),
+        repeat_(job.paired ? job.outputs : 1),
+        matrices_(job.outputs / repeat_),
+        rows_(job.rows * repeat_),
+        columns_(job.columns * repeat_),
+        terms_(allocate<Term>(context, job.count)) {
+    for (int64_t t = 0; t < job.count; ++t) {
+      const GramTerm& term = job.terms[t];
+      Term& packed = terms_[t];
+      packed.left_inputs = pack(term.left.inputs, job.rows, term.in, 1, 1);
+      packed.left_signals = pack(term.left.signals, rows_, term.out, 1, matrices_);
+      packed.right_inputs = job.symmetric && repeat_ == 1
+                                ? packed.left_inputs
+                                : pack(term.right.inputs, columns_, term.in, repeat_, 1);
+      packed.right_signals =
+          job.symmetric ? packed.left_signals : pack(term.right.signals, columns_, term.out, 1, matrices_);
+      depth_ += term.in + term.out;
+    }
+  }
+
+  void run() const {
+    const int workers = workers_for(context_, double(rows_) * columns_ * matrices_ * depth_);
+    // Small results take smaller blocks, so that every thread has some.
+    int64_t side = kBlock;
+    while (side > kTile<T> && ceil_div(rows_, side) * ceil_div(columns_, side) < 16 * workers) side /= 2;
+    const int64_t across = ceil_div(columns_, side), down = ceil_div(rows_, side);
+    const int64_t size = (2 + lesser(matrices_, kMatricesAtOnce)) * kBlock * kVectors;
+    Vec<T>* memory = allocate<Vec<T>>(context_, size, workers);
+    if (job_.row_stride == columns_ && (matrices_ == 1 || job_.matrix_stride == rows_ * columns_))
+      prefer_huge_pages(job_.result, matrices_ * rows_ * columns_ * sizeof(T));
+    parallel_for(workers, down * across, [&](int64_t task, int worker) {
+      const int64_t row = task / across * side, first = task % across * side;
+      if (job_.symmetric && first > row) return;
+      for (int64_t matrix = 0; matrix < matrices_; matrix += kMatricesAtOnce)
+        for (int64_t column = first; column < lesser(columns_, first + side); column += kTile<T>) {
+          const int64_t top = job_.symmetric ? greater(row, column) : row;
+          strip({top, lesser(rows_, row + side) - top, column, matrix,
+                 lesser(kMatricesAtOnce, matrices_ - matrix)},
+                memory + worker * size);
+        }
+    });
+  }
+
+ private:
+  static constexpr int64_t kBlock = kGroupRows, kMatricesAtOnce = 16;
+
+  struct Term {
+    const Vec<T>*left_inputs, *left_signals, *right_inputs, *right_signals;
+  };
+
+  // Up to kBlock rows of one panel of columns, in `matrices` matrices from `matrix` on.
+  struct Strip {
+    int64_t row, rows, column, matrix, matrices;
+  };
+
+  static int64_t packed_size(int64_t rows, int64_t width) {
+    return ceil_div(rows, kTile<T>) * width * kVectors;
+  }
+
+  // Row r of matrix m is row r / repeat * matrices + m of the source.
+  const Vec<T>* pack(const void* source, int64_t rows, int64_t width, int64_t repeat,
+                     int64_t matrices) const {
+    const int64_t panels = ceil_div(rows, kTile<T>);
+    Vec<T>* packed = allocate<Vec<T>>(context_, packed_size(rows, width), matrices);
+    parallel_for(workers_for(context_, 16. * rows * width * matrices), width ? matrices * panels : 0,
+                 [&](int64_t task, int) {
+                   const int64_t matrix = task / panels, first = task % panels * kTile<T>;
+                   gather_panel<T>(packed + task * width * kVectors, lesser(kTile<T>, rows - first), width,
+                                   [=](int64_t s) {
+                                     return static_cast<const T*>(source) +
+                                            ((first + s) / repeat * matrices + matrix) * width;
+                                   });
+                 });
+    return packed;
+  }
+
+  void strip(const Strip& s, Vec<T>* memory) const {
+    constexpr int64_t size = kBlock * kVectors;
+    Vec<T>*per_sample = memory, *inputs = repeat_ == 1 ? memory : memory + size, *totals = memory + 2 * size;
+    const int64_t sample = s.row / repeat_, samples = (s.row + s.rows - 1) / repeat_ + 1 - sample;
+    for (int64_t t = 0; t < job_.count; ++t) {
+      const Term& term = terms_[t];
+      const int64_t in = job_.terms[t].in, out = job_.terms[t].out;
+      const T offset = job_.terms[t].offset;
+      multiply<Ending::kStore, T>({{term.left_inputs, in},
+                                   sample,
+                                   samples,
+                                   0,
+                                   in,
+                                   term.right_inputs + packed_size(s.column, in),
+                                   per_sample,
+                                   nullptr,
+                                   &offset,
+                                   0});
+      for (int64_t r = 0; repeat_ > 1 && r < s.rows; ++r)
+        copy(inputs + r * kVectors, per_sample + ((s.row + r) / repeat_ - sample) * kVectors, kVectors);
+      for (int64_t m = 0; m < s.matrices; ++m) {
+        const Matrix<T> left{term.left_signals + (s.matrix + m) * packed_size(rows_, out), out};
+        const Vec<T>* right =
+            term.right_signals + (s.matrix + m) * packed_size(columns_, out) + packed_size(s.column, out);
+        const Product<T> product{left, s.row, s.rows, 0, out, right, totals + m * size, inputs};
+        t ? multiply<Ending::kAccumulate>(product) : multiply<Ending::kScale>(product);
+      }
+    }
+    for (int64_t m = 0; m < s.matrices; ++m)
+      write(s, totals + m * size, static_cast<T*>(job_.result) + (s.matrix + m) * job_.matrix_stride);
+  }
+
+  void write(const Strip& s, Vec<T>* total, T* result) const {
+    const int64_t width = lesser(kTile<T>, columns_ - s.column), stride = job_.row_stride;
+    const int64_t on_diagonal = job_.symmetric && s.row == s.column ? width : 0;
+    for (int64_t i = 0; i < on_diagonal; ++i)
+      for (int64_t j = 0; j < i; ++j)
+        elements<T>(total)[j * kTile<T> + i] = elements<T>(total)[i * kTile<T> + j];
+    for (int64_t r = 0; r < s.rows; ++r)
+      store_column(result + (s.row + r) * stride + s.column, total + r * kVectors, width);
+    if (job_.symmetric)
+      store_panel(result + s.column * stride + s.row + on_diagonal, stride, total + on_diagonal * kVectors,
+                  width, s.rows - on_diagonal);
+  }
+
+  const GramJob& job_;
+  const Context& context_;
+  const int64_t repeat_, matrices_, rows_, columns_;
+  Term* const terms_;
+  int64_t depth_ = 0;
+};
+
+template <class T>
+void compute(const GramJob& job, const Context& context) {
+  Gram<T>(job, context).run();
+}
+
+}  // namespace lipkern::LIPKERN_ISA

@@ -1,0 +1,197 @@
+// The forward and backward sweep of one tile of samples through an MLP:
+//
+//   z_l = f(W_l z_{l-1} + b_l),   signal_{l-1} = slope_{l-1} * (W_l^T signal_l).
+//
+// The weights are packed once per call. Each worker owns one slope panel per layer and two panels that
+// values and signals alternate between, so a tile stays in cache through all layers.
+#pragma once
+#include "cpu/activations.h"
+#include "cpu/multiply.h"
+#include "cpu/tasks.h"
+
+namespace lipkern::LIPKERN_ISA {
+
+// A chain's weights as matrices for `multiply`. Those before layer `first_backward` are not transposed.
+template <class T>
+class PackedChain {
+ public:
+  const Chain& chain;
+  int64_t widest = 0, units = 0, weights = 0;  // units: the sum of the layers' outputs
+
+  PackedChain(const Chain& chain, int64_t first_backward, const Context& context)
+      : chain(chain), places_(allocate<Place>(context, chain.depth)) {
+    for (int64_t l = 0; l < chain.depth; ++l) {
+      const Layer& layer = chain.layers[l];
+      const int64_t forward = size_, backward = forward + ceil_div(layer.out, kTile<T>) * layer.in * kVectors;
+      size_ = backward + (l < first_backward ? 0 : ceil_div(layer.in, kTile<T>) * layer.out * kVectors);
+      places_[l] = {forward, backward, units};
+      widest = greater(widest, greater(layer.in, layer.out));
+      units += layer.out, weights += layer.in * layer.out;
+    }
+    panels_ = allocate<Vec<T>>(context, size_, chain.runs);
+    const int64_t pieces = ceil_div(widest, kTile<T>);
+    parallel_for(workers_for(context, 16. * weights * chain.runs), chain.runs * chain.depth * pieces,
+                 [&](int64_t task, int) {
+                   const int64_t l = task / pieces % chain.depth;
+                   pack(task / pieces / chain.depth, l, task % pieces * kTile<T>, l >= first_backward);
+                 });
+  }
+
+  Matrix<T> forward(int64_t run, int64_t l) const {
+    return {panels_ + run * size_ + places_[l].forward, chain.layers[l].in};
+  }
+  Matrix<T> backward(int64_t run, int64_t l) const {
+    return {panels_ + run * size_ + places_[l].backward, chain.layers[l].out};
+  }
+  int64_t units_before(int64_t l) const { return places_[l].units_before; }
+  int64_t inputs() const { return chain.layers[0].in; }
+  int64_t outputs() const { return chain.layers[chain.depth - 1].out; }
+
+ private:
+  struct Place {
+    int64_t forward, backward, units_before;
+  };
+
+  // Packs up to kTile rows of one weight, from `first` on, while they are in cache.
+  void pack(int64_t run, int64_t l, int64_t first, bool transposed) const {
+    const int64_t in = chain.layers[l].in, out = chain.layers[l].out, count = lesser(kTile<T>, out - first);
+    if (count <= 0) return;
+    const T* rows = static_cast<const T*>(chain.layers[l].weight) + (run * out + first) * in;
+    Vec<T>* base = panels_ + run * size_;
+    load_panel(base + places_[l].forward + first / kTile<T> * in * kVectors, rows, count, in);
+    for (int64_t k = 0; transposed && k < in; k += kTile<T>) {
+      T* panel = elements<T>(base + places_[l].backward + (k / kTile<T> * out + first) * kVectors);
+      for (int64_t r = 0; r < count; ++r)
+        k + kTile<T> <= in ? copy(panel + r * kTile<T>, rows + r * in + k, kTile<T>)
+                           : copy(panel + r * kTile<T>, rows + r * in + k, in - k);
+    }
+  }
+
+  Place* places_;
+  Vec<T>* panels_;
+  int64_t size_ = 0;
+};
+
+// One tile of one run, in one worker's memory.
+template <class T>
+class Sweep {
+ public:
+  using V = Vec<T>;
+  const int64_t run, first, count;  // the tile holds samples [first, first + count)
+  V* const spare;                   // memory for the job's own use
+
+  static int64_t columns(const PackedChain<T>& net) { return net.units + 2 * net.widest; }
+
+  Sweep(const PackedChain<T>& net, V* memory, int64_t run, int64_t first, int64_t count)
+      : run(run),
+        first(first),
+        count(count),
+        spare(memory + columns(net) * kVectors),
+        net_(net),
+        memory_(memory) {}
+
+  template <class Element>
+  const Element* rows(const Rows& source, int64_t width) const {
+    return static_cast<const Element*>(source.data) + run * source.run_stride + first * width;
+  }
+
+  V* slope(int64_t l) const { return memory_ + (2 * net_.widest + net_.units_before(l)) * kVectors; }
+
+  // The panel that `panel` alternates with.
+  V* other(const V* panel) const { return panel == memory_ ? memory_ + net_.widest * kVectors : memory_; }
+
+  // Calls visit(l, input) for each layer and returns the outputs. If those are not `wanted`, only the
+  // slopes are sure to be set. A NaN input makes the last slopes NaN, and with them every signal.
+  template <class Visit>
+  V* forward(const Rows& x, bool wanted, Visit visit) const {
+    const int64_t last = net_.chain.depth - 1;
+    V *z = memory_, poison[kVectors];
+    load_panel(z, rows<T>(x, net_.inputs()), count, net_.inputs());
+    row_sums<T>(net_.inputs(), poison, [=](int64_t i, int) { return z[i] != z[i] ? z[i] : V{}; });
+    for (int64_t l = 0; l <= last; ++l) {
+      const Layer& layer = net_.chain.layers[l];
+      visit(l, z);
+      if (l == last && !wanted && layer.activation.function == Function::kIdentity) {
+        fill(slope(l), layer.out * kVectors, splat(T(layer.activation.scale)));
+        break;
+      }
+      const T* bias = layer.bias ? static_cast<const T*>(layer.bias) + run * layer.out : nullptr;
+      multiply<Ending::kStore, T>(
+          {net_.forward(run, l), 0, layer.out, 0, layer.in, z, other(z), nullptr, bias});
+      z = other(z);
+      activate<T>(layer.activation, z, slope(l), layer.out * kVectors);
+    }
+    for (int64_t k = 0; k < net_.outputs(); ++k)
+      for (int v = 0; v < kVectors; ++v) slope(last)[k * kVectors + v] += poison[v];
+    return z;
+  }
+
+  // Carries `signal`, which holds units [unit, unit + units) of the last layer's signal, back to layer
+  // `lowest`, calling visit(l, signal) at each earlier layer. Layer -1 is the input. Returns the last.
+  template <class Visit>
+  const V* backward(const V* signal, int64_t unit, int64_t units, int64_t lowest, Visit visit) const {
+    for (int64_t l = net_.chain.depth - 1; l > lowest; --l) {
+      const int64_t in = net_.chain.layers[l].in;
+      Product<T> product{net_.backward(run, l),     0, in, unit, units, signal, other(signal),
+                         l ? slope(l - 1) : nullptr};
+      l ? multiply<Ending::kScale>(product) : multiply<Ending::kStore>(product);
+      signal = product.out, unit = 0, units = in;
+      visit(l - 1, signal);
+    }
+    return signal;
+  }
+
+  // The same for the gradient of one output.
+  template <class Visit>
+  const V* backward_from(int64_t output, int64_t lowest, Visit visit) const {
+    return backward(slope(net_.chain.depth - 1) + output * kVectors, output, 1, lowest, visit);
+  }
+
+  // The outputs' derivative with respect to one input.
+  const V* forward_from(int64_t input) const {
+    V* tangent = memory_;
+    fill(tangent, kVectors, splat(T(1)));
+    for (int64_t l = 0; l < net_.chain.depth; ++l, tangent = other(tangent)) {
+      const Layer& layer = net_.chain.layers[l];
+      multiply<Ending::kScale, T>({net_.forward(run, l), 0, layer.out, l ? 0 : input, l ? layer.in : 1,
+                                   tangent, other(tangent), slope(l)});
+    }
+    return tangent;
+  }
+
+ private:
+  const PackedChain<T>& net_;
+  V* const memory_;
+};
+
+constexpr auto kNoVisit = [](int64_t, const auto*) {};
+
+// How the tiles of each run are dealt out: `per_run` tasks of `tiles` tiles each.
+struct Split {
+  int64_t tiles, per_run;
+};
+
+// Tasks just large enough to make dealing them out cheap. `passes` counts trips through the weights.
+template <class T>
+Split fine_split(const PackedChain<T>& net, int64_t samples, int64_t passes) {
+  const int64_t tiles = ceil_div(kWorkPerThread / kTile<T>, passes * net.weights + 16 * net.units);
+  return {tiles, ceil_div(samples, tiles * kTile<T>)};
+}
+
+// Calls body(sweep, task) on every tile, in order within a task, with `spare` columns for the job.
+template <class T, class Body>
+void for_each_tile(const PackedChain<T>& net, int64_t samples, Split split, int64_t spare,
+                   const Context& context, Body body) {
+  const int64_t tasks = net.chain.runs * split.per_run, size = (Sweep<T>::columns(net) + spare) * kVectors;
+  const int workers = tasks > 1 ? context.threads : 1;
+  Vec<T>* memory = allocate<Vec<T>>(context, size, workers);
+  parallel_for(workers, tasks, [&](int64_t task, int worker) {
+    const int64_t begin = task % split.per_run * split.tiles * kTile<T>;
+    for (int64_t first = begin; first < lesser(samples, begin + split.tiles * kTile<T>); first += kTile<T>)
+      body(Sweep<T>(net, memory + worker * size, task / split.per_run, first,
+                    lesser(kTile<T>, samples - first)),
+           task);
+  });
+}
+
+}  // namespace lipkern::LIPKERN_ISA

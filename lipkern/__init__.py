@@ -1,0 +1,29 @@
+"""Per-sample gradient norms, the empirical NTK and Lipschitz bounds for unchanged PyTorch modules."""
+
+import pkgutil
+
+# In a checkout this folder hides the installed one, which holds the native module.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from lipkern import nn, reference
+from lipkern.diagnostics import explain, show_config
+from lipkern.errors import UnsupportedModel
+from lipkern.lipschitz.domains import Box
+from lipkern.lipschitz.jacobians import jacobian_norms
+from lipkern.lipschitz.lower import lipschitz_lower
+from lipkern.norms import grad_norms, parameter_grad_norms
+from lipkern.ntk.dense import empirical_ntk
+
+__all__ = [
+    "Box",
+    "UnsupportedModel",
+    "empirical_ntk",
+    "explain",
+    "grad_norms",
+    "jacobian_norms",
+    "lipschitz_lower",
+    "nn",
+    "parameter_grad_norms",
+    "reference",
+    "show_config",
+]

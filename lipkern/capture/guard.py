@@ -1,0 +1,173 @@
+"""Runs a user's model under autograd, and leaves the model as it was."""
+
+import contextlib
+import operator
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from lipkern import arithmetic, internals
+from lipkern.capture.subject import Subject
+from lipkern.data import map_arrays
+from lipkern.errors import UnsupportedModel
+
+_REENTRANT = "a reentrant checkpoint hides its parameters from autograd.grad. Pass use_reentrant=False."
+_REENTRANT_WARNING = "None of the inputs have requires_grad=True"
+
+
+@contextlib.contextmanager
+def with_autograd(device: torch.device) -> Iterator[None]:
+    with (
+        arithmetic.LOCK,
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        arithmetic.without_autocast(device),
+        internals.eager_stance(),
+    ):
+        yield
+
+
+class Attributes:
+    """What each module's attributes, parameters and buffers are bound to."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        tables = (
+            table
+            for module in modules
+            for table in (vars(module), internals.own_parameters(module), internals.own_buffers(module))
+        )
+        self._saved = [(table, dict(table.items())) for table in tables]
+
+    def restore(self) -> bool:
+        """Returns whether anything had been rebound."""
+        changed = False
+        for table, saved in self._saved:
+            now = dict(table.items())
+            if now.keys() != saved.keys() or not all(map(operator.is_, now.values(), saved.values())):
+                changed = True
+                for name in now.keys() - saved.keys():
+                    del table[name]
+                for name, value in saved.items():
+                    table[name] = value
+        return changed
+
+
+class _Values:
+    """The contents of tensors that a forward pass might change in place."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._saved = [(t, t.detach().clone()) for t in tensors if t.layout is torch.strided]
+
+    def restore(self) -> None:
+        for tensor, saved in self._saved:
+            # Going through .data leaves the version alone, and so the user's pending graphs valid.
+            if tensor.shape != saved.shape:
+                tensor.data = saved.clone()
+            elif not torch.equal(tensor, saved):
+                tensor.data.copy_(saved)
+
+
+class _Widen(torch.overrides.TorchFunctionMode):
+    """Casts the narrower tensors that a model makes or holds out of sight, such as `x.float()`."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def widened(self, value: Any) -> Any:
+        is_narrow = (
+            isinstance(value, Tensor) and value.is_floating_point() and value.itemsize < self.dtype.itemsize
+        )
+        return value.to(self.dtype) if is_narrow else value
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in ("__get__", "__set__"):
+            return func(*args, **(kwargs or {}))
+        if func in (Tensor.float, Tensor.half, Tensor.bfloat16):
+            return args[0].to(self.dtype)
+        args, kwargs = map_arrays(self.widened, (args, kwargs or {}))
+        if func in (Tensor.to, Tensor.type):
+            args = [self.dtype if arg is torch.float32 else arg for arg in args]
+        if kwargs.get("dtype") is torch.float32:
+            kwargs["dtype"] = self.dtype
+        return self.widened(func(*args, **kwargs))
+
+
+def _widen_tensors(subject: Subject) -> dict[int, Tensor]:
+    """Rebinds the parameters and buffers to wider copies, and returns those by the originals' ids."""
+    copies: dict[int, Tensor] = {}
+    for module in subject.modules:
+        for table in (internals.own_parameters(module), internals.own_buffers(module)):
+            for name, tensor in list(table.items()):
+                if tensor is not None and tensor.is_floating_point():
+                    if id(tensor) not in copies:
+                        wide = (
+                            tensor.detach().to(subject.dtype, copy=True).requires_grad_(tensor.requires_grad)
+                        )
+                        internals.share_gradient_hooks(tensor, wide)
+                        copies[id(tensor)] = wide
+                    table[name] = copies[id(tensor)]
+    return copies
+
+
+class Session:
+    """Evaluates the model again and again, each time from the state that the user left it in."""
+
+    def __init__(self, subject: Subject, stand_ins: dict[int, Tensor]) -> None:
+        self.subject, self._stand_ins = subject, stand_ins
+        self._attributes, self._buffers = Attributes(subject.modules), _Values(list(subject.model.buffers()))
+
+    def leaves(self, name: str) -> list[Tensor]:
+        """The tensors whose gradients add up to that of one parameter."""
+        parameter = self.subject.parameters[name]
+        return [parameter, self._stand_ins[id(parameter)]] if self._stand_ins else [parameter]
+
+    def run(self, forward: Callable[[], Any]) -> Any:
+        self.reset()
+        try:
+            with _Widen(self.subject.dtype) if self.subject.is_widened else contextlib.nullcontext():
+                return forward()
+        except UserWarning as warning:
+            if _REENTRANT_WARNING in str(warning):
+                raise UnsupportedModel(_REENTRANT) from None
+            raise
+
+    def reset(self) -> None:
+        self._attributes.restore()
+        self._buffers.restore()
+
+
+def refuse_reentrant_checkpoints(value: Tensor) -> None:
+    seen, pending = set(), [value.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            if internals.is_reentrant_checkpoint(node):
+                raise UnsupportedModel(_REENTRANT)
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+
+
+@contextlib.contextmanager
+def session(subject: Subject) -> Iterator[Session]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(with_autograd(subject.device))
+        stack.enter_context(arithmetic.full_precision(subject.device))
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # the others have no second derivative
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("error", _REENTRANT_WARNING)
+        if subject.device.type == "cuda" and any(
+            isinstance(module, nn.RNNBase) for module in subject.modules
+        ):
+            # cuDNN differentiates recurrent layers in training mode only.
+            stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+            torch.backends.cudnn.enabled = False
+        stack.callback(_Values(list(subject.parameters.values())).restore)
+        stack.callback(Attributes(subject.modules).restore)
+        opened = Session(subject, _widen_tensors(subject) if subject.is_widened else {})
+        stack.callback(opened.reset)
+        yield opened

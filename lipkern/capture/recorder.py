@@ -1,0 +1,77 @@
+"""Follows one forward pass call by call, giving each tensor that depends on the input a value."""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from lipkern import internals
+from lipkern.capture import guard, rules
+from lipkern.capture.subject import Subject
+from lipkern.data import Batch, arrays_in, call_model
+
+Value = TypeVar("Value")
+
+# Calls that tell a model about a tensor's shape or kind, and nothing about its values.
+_DESCRIPTIONS = {
+    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda", "is_nested")),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point, torch.numel),
+}
+
+
+class Declined(BaseException):
+    """Ends a recording with a reason. It is no `Exception`, so that a model's handlers let it pass."""
+
+
+def call_name(func: Any) -> str:
+    name = getattr(func, "__name__", repr(func))
+    return getattr(func.__self__, "__name__", name) if name in ("__get__", "__set__") else name
+
+
+class Recorder(torch.overrides.TorchFunctionMode, Generic[Value]):
+    """A subclass's `on_call` makes each call, or raises `Declined` before it can do any harm."""
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__()
+        self.subject = subject
+        self.rebinds_attributes = False
+        self._known: dict[int, tuple[Value, int, Any, Tensor]] = {}
+
+    def on_call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def remember(self, tensor: Tensor, value: Value) -> None:
+        self._known[id(tensor)] = value, internals.version(tensor), tensor.grad_fn, tensor
+
+    def recall(self, tensor: Any) -> Value | None:
+        if (entry := self._known.get(id(tensor))) is None:
+            return None
+        if internals.version(tensor) != entry[1] or tensor.grad_fn is not entry[2]:
+            raise Declined("a tensor is used after an in-place change through another one")
+        return entry[0]
+
+    def record(self, batch: Batch, start: Callable[[Tensor], Value], output: rules.Selector | None) -> Any:
+        """Runs the first sample, whose one input tensor has the value `start(input)`."""
+        attributes = guard.Attributes(self.subject.modules)
+        with guard.with_autograd(self.subject.device):
+            x, _ = Batch(batch.x, None, batch.device, self.subject.own_dtype or batch.dtype).sample(0)
+            (tensor,) = arrays_in(x)
+            # Adding a leaf gives every step a graph node, by which a changed backward pass shows.
+            tensor.add_(tensor.new_zeros((), requires_grad=True))
+            self.remember(tensor, start(tensor))
+            before = rules.host_random_state()
+            try:
+                with self:
+                    raw = call_model(self.subject.model, x)
+                    result = raw if output is None else output(raw)
+            finally:
+                self.rebinds_attributes = attributes.restore()
+            if rules.host_random_state() != before:
+                raise Declined("the forward pass draws random numbers")
+            return result
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _DESCRIPTIONS:
+            return func(*args, **(kwargs or {}))
+        return self.on_call(func, args, kwargs or {})

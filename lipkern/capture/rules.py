@@ -1,0 +1,101 @@
+"""What a loss and an output must be, whichever way they are computed."""
+
+import functools
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lipkern.data import has_nan
+from lipkern.errors import UnsupportedModel, optional_callable
+
+LossFunction = Callable[[Any, Any], Tensor]
+Selector = Callable[[Any], Tensor]
+
+
+def check_loss(loss: LossFunction | None, y: Any) -> None:
+    optional_callable("loss", loss)
+    if loss is None and y is not None:
+        raise ValueError("y was given without a loss. Pass loss=, such as F.mse_loss, or leave y out.")
+    if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
+        weight, reduction = loss.weight, loss.reduction
+    elif isinstance(loss, functools.partial) and loss.func in (F.cross_entropy, F.nll_loss):
+        weight, reduction = loss.keywords.get("weight"), loss.keywords.get("reduction", "mean")
+    else:
+        return
+    if weight is not None and reduction == "mean":
+        raise ValueError(
+            "loss has class weights and mean reduction, which divides each sample's weight out again. "
+            'Pass reduction="sum".'
+        )
+
+
+def scalar_loss(loss: LossFunction | None, raw: Any, y: Any) -> Tensor:
+    if loss is None:
+        if not isinstance(raw, Tensor):
+            raise TypeError(
+                f"with loss=None the model must return a tensor, got {type(raw).__name__}. Pass loss=."
+            )
+        return raw.sum()
+    value = loss(raw, y)
+    if not isinstance(value, Tensor):
+        raise TypeError(f"loss must return a scalar tensor, got {type(value).__name__}")
+    if value.numel() != 1:
+        raise ValueError(f"loss must return a scalar for one sample, got shape {tuple(value.shape)}")
+    return value.reshape(())
+
+
+def selected_output(output: Selector | None, raw: Any) -> Tensor:
+    value = raw if output is None else output(raw)
+    if not isinstance(value, Tensor) or not value.is_floating_point():
+        came = value.dtype if isinstance(value, Tensor) else type(value).__name__
+        if output is None:
+            raise TypeError(
+                f"the model must return a floating-point tensor, got {came}. Pass output= to pick one."
+            )
+        raise TypeError(f"output must return a floating-point tensor, got {came}")
+    if not value.numel():
+        raise ValueError(f"the output must have at least one element, got shape {tuple(value.shape)}")
+    return value
+
+
+def is_spoilt(x: Any, y: Any = None, value: Tensor | None = None) -> bool:
+    """Whether a sample's results are NaN by rule. A loss may mask a NaN in the target."""
+    return has_nan(x) or (value is not None and has_nan(y) and bool(value.isnan()))
+
+
+def host_random_state() -> tuple[Any, ...]:
+    """Changes when Python's or NumPy's global generator is drawn from."""
+    state: Any = np.random.get_state(legacy=False)["state"]
+    return random.getstate(), [
+        bytes(part) if isinstance(part, np.ndarray) else part for part in state.values()
+    ]
+
+
+def refuse_random(evaluate: Callable[[], Tensor], device: torch.device) -> None:
+    def state() -> tuple[Any, ...]:
+        generators = [
+            torch.get_rng_state(),
+            *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else []),
+        ]
+        return host_random_state(), [generator.numpy().tobytes() for generator in generators]
+
+    def trial() -> tuple[Tensor, bool]:
+        before = state()
+        return evaluate().detach(), state() != before
+
+    # Another thread may draw during one trial, and a mask may repeat, so both signs are read thrice.
+    values, drew = zip(*(trial() for _ in range(3)))
+    noise = 1e3 * torch.finfo(values[0].dtype).eps if device.type != "cpu" else 0  # atomic sums
+    limit = noise * float(values[0].nan_to_num().abs().max())
+    if all(drew) or not all(
+        torch.allclose(values[0], value, 0, limit, equal_nan=True) for value in values[1:]
+    ):
+        raise UnsupportedModel(
+            "the model is random (dropout in training mode, say), so it is not one function. "
+            "Call model.eval() first."
+        )

@@ -1,0 +1,102 @@
+"""A model as every call first sees it: checked, with its parameters, device and dtype."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lipkern import arithmetic, internals
+from lipkern.data import Batch
+from lipkern.errors import UnsupportedModel
+
+
+class Subject:
+    """`dtype` is the one that data is cast to, and `result_dtype` is never narrower than float32."""
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype | None = None) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+        self.model = model
+        self.modules: list[nn.Module] = []
+        self.parameters: dict[str, Tensor] = {}
+        self.names: dict[int, str] = {}  # of the parameters, by id
+        with arithmetic.LOCK:
+            buffers = self._walk()
+        tensors = [*self.parameters.values()] or buffers
+        devices, dtypes = {t.device for t in tensors}, {t.dtype for t in tensors}
+        if len(devices) > 1:
+            listed = " and ".join(sorted(map(str, devices)))
+            raise ValueError(
+                f"model must lie on one device, got parameters on {listed}. Call model.to(device)."
+            )
+        self.device = devices.pop() if devices else torch.device("cpu")
+        if self.device.type == "meta":
+            raise ValueError("model must hold values, got parameters on the meta device")
+        if any(kind.is_complex for kind in dtypes):
+            raise UnsupportedModel(
+                "model has complex parameters. Hold real and imaginary parts as real ones."
+            )
+        own = next((t.dtype for t in tensors if t.dtype.is_floating_point), None)
+        if dtype not in (None, own, torch.float64) and not (
+            dtype is torch.float32 and own is not torch.float64
+        ):
+            raise ValueError(f"dtype must be None, torch.float64 or the model's own {own}, got {dtype!r}")
+        self.own_dtype = own  # None for a model with no floating-point tensors
+        self.is_widened = dtype not in (None, own)
+        self.dtype = dtype or own or torch.get_default_dtype()
+        self.result_dtype = torch.float64 if torch.float64 in (self.dtype, *dtypes) else torch.float32
+
+    def _walk(self) -> list[Tensor]:
+        """Fills in the modules and parameters, and returns the buffers."""
+        buffers = []
+        for prefix, module in self.model.named_modules():
+            self.modules.append(module)
+            if isinstance(module, internals.BatchNorm) and (module.training or module.running_mean is None):
+                raise UnsupportedModel(
+                    f"{type(module).__name__} {prefix!r} normalises with the batch's statistics, which mixes "
+                    "samples. Call model.eval() on a batch norm with running statistics, or use GroupNorm."
+                )
+            for name, parameter in internals.own_parameters(module).items():
+                if parameter is not None and id(parameter) not in self.names:
+                    if type(parameter) is nn.UninitializedParameter:
+                        raise UnsupportedModel(
+                            f"{type(module).__name__} {prefix!r} is lazy. Run the model once first."
+                        )
+                    self.names[id(parameter)] = name = f"{prefix}.{name}" if prefix else name
+                    self.parameters[name] = parameter
+            buffers += [buffer for _, buffer in internals.own_buffers(module).items() if buffer is not None]
+        return buffers
+
+    def batch(self, x: Any, y: Any = None, name: str = "x") -> Batch:
+        if self.own_dtype is None and not self.is_widened and isinstance(x, Tensor) and x.is_floating_point():
+            # With no weights of its own, the model follows its data.
+            self.device, self.dtype = x.device, x.dtype
+            self.result_dtype = torch.promote_types(x.dtype, torch.float32)
+        return Batch(x, y, self.device, self.dtype, name)
+
+    def trainable(self, chosen: Iterable[str] | None = None) -> list[str]:
+        """The names of the parameters that count, in the model's order."""
+        names = [name for name, parameter in self.parameters.items() if parameter.requires_grad]
+        if not names:
+            raise ValueError("model has no parameter with requires_grad=True, so it has no gradient")
+        if chosen is None:
+            return names
+        wanted = (
+            [chosen]
+            if isinstance(chosen, str)
+            else list(chosen)
+            if isinstance(chosen, Iterable)
+            else [chosen]
+        )
+        for name in wanted:
+            if not isinstance(name, str):
+                raise TypeError(
+                    f"parameters must be names from model.named_parameters(), got {type(name).__name__}"
+                )
+            if name not in names:
+                why = "is frozen" if name in self.parameters else "is not in the model"
+                raise ValueError(f"parameters must be among {names[:20]}, got {name!r}, which {why}")
+        if not wanted:
+            raise ValueError("parameters must name at least one parameter, got none")
+        return [name for name in names if name in wanted]

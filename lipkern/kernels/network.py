@@ -1,0 +1,79 @@
+"""What the kernels are told about an MLP and its loss. The enums mirror csrc/common/chain.h."""
+
+import enum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+IGNORED_LABEL = -100
+
+
+class Function(enum.IntEnum):
+    IDENTITY = 0
+    RELU = 1
+    LEAKY_RELU = 2
+    ELU = 3
+    TANH = 4
+    SIGMOID = 5
+    SOFTPLUS = 6
+    GELU = 7
+    GELU_TANH = 8
+    SILU = 9
+    SIN = 10
+    COS = 11
+
+
+class Activation(NamedTuple):
+    """``function(scale * u)``; `alpha` is the negative slope, ELU's alpha or softplus's beta."""
+
+    function: Function = Function.IDENTITY
+    scale: float = 1.0
+    alpha: float = 0.0
+    threshold: float = 0.0
+
+    @property
+    def has_kink(self) -> bool:
+        return self.function in (Function.RELU, Function.LEAKY_RELU, Function.ELU)
+
+
+class Network(NamedTuple):
+    """Layers ``activation(W a + b)``. Weights are [out, in], or [runs, out, in] for several networks."""
+
+    weights: list[Tensor]
+    biases: list[Tensor | None]
+    activations: list[Activation]
+
+    @property
+    def widths(self) -> list[int]:
+        return [self.weights[0].shape[-1], *(weight.shape[-2] for weight in self.weights)]
+
+    def to(self, dtype: torch.dtype) -> "Network":
+        weights = [weight.detach().to(dtype) for weight in self.weights]
+        biases = [None if bias is None else bias.detach().to(dtype) for bias in self.biases]
+        return Network(weights, biases, self.activations)
+
+
+class Loss(enum.IntEnum):
+    SUM = 0  # of the outputs
+    LINEAR = 1  # the target is the gradient of a loss computed elsewhere
+    SQUARED = 2
+    LABEL = 3  # cross-entropy with a class index
+    PROBABILITIES = 4  # cross-entropy with a distribution
+    BINARY = 5  # binary cross-entropy with logits
+
+
+class Objective(NamedTuple):
+    """``scale`` times a loss summed over the outputs. The target is [N, outputs], or [N] labels."""
+
+    loss: Loss = Loss.SUM
+    target: Tensor | None = None
+    scale: float = 1.0
+
+
+class Term(NamedTuple):
+    """One summand of a kernel: ``(inputs inputs^T + offset) * (signals signals^T)``."""
+
+    inputs: Tensor  # [N, in], where in may be 0
+    signals: Tensor  # [N, outputs, out]
+    offset: float

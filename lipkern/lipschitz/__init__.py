@@ -1,0 +1,1 @@
+"""Lipschitz constants of a model as a function of its input."""

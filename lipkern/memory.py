@@ -1,0 +1,45 @@
+"""How much memory a call may use."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+CHUNK_BYTES = 32 << 20  # what one chunk of samples may hold on a CPU
+_GPU_CHUNKS = 16  # a GPU needs this many times as much work at once to be busy
+_ALWAYS_FITS = 64 << 20  # asking the system costs more than a small call
+_CGROUP_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def samples_per_chunk(bytes_per_sample: int, device: torch.device) -> int:
+    budget = CHUNK_BYTES * (1 if device.type == "cpu" else _GPU_CHUNKS)
+    return max(1, budget // max(1, bytes_per_sample))
+
+
+def available_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    import psutil  # slow to import, and only large calls get here
+
+    process = psutil.Process()
+    used = process.memory_info()
+    limits = [psutil.virtual_memory().available]
+    if psutil.LINUX:
+        if (cap := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+            limits.append(cap - used.vms)
+        texts = [path.read_text().strip() for path in _CGROUP_LIMITS if path.exists()]
+        limits += [int(text) - used.rss for text in texts if text.isdigit()]
+    return max(0, min(limits))
+
+
+def require_room(
+    what: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device, remedy: str
+) -> None:
+    size = math.prod(shape) * dtype.itemsize
+    if size > _ALWAYS_FITS and size > (free := available_bytes(device)):
+        raise ValueError(
+            f"{what} of shape {tuple(shape)} needs {size / 1e9:,.1f} GB of memory on {device}, "
+            f"and {free / 1e9:,.1f} GB is free. {remedy}"
+        )

@@ -1,0 +1,133 @@
+"""An MLP, through the kernels."""
+
+import copy
+import math
+
+import torch
+from torch import Tensor
+
+from lipkern import arithmetic, kernels, memory
+from lipkern.capture import losses
+from lipkern.capture.chain import Chain
+from lipkern.capture.rules import LossFunction
+from lipkern.capture.subject import Subject
+from lipkern.data import Batch, arrays_in
+from lipkern.kernels import library, plain
+from lipkern.kernels.network import Network, Objective, Term
+from lipkern.paths.loop import LoopPath
+from lipkern.paths.path import Explanation, Pairing, Path
+
+
+class FusedPath(Path):
+    def __init__(self, subject: Subject, chain: Chain) -> None:
+        self.subject, self.chain, self.network = subject, chain, chain.network
+        self.engine = kernels.engine_for(chain.network)
+
+    def rows(self, batch: Batch) -> Tensor:
+        """The inputs as [N, D], in the precision of the kernels."""
+        x = batch.inputs()
+        x = x if isinstance(x, Tensor) else arrays_in(x)[0]
+        if x.ndim != 2:
+            x = x.reshape(batch.size, math.prod(x.shape[1:]))
+        return x if x.dtype is self.subject.result_dtype else x.to(self.subject.result_dtype)
+
+    def objective(
+        self, x: Tensor, batch: Batch, loss: LossFunction | None
+    ) -> tuple[Objective, Tensor | None] | str:
+        """The objective, with the losses if it does not give them itself; or why the loop is needed."""
+        if fused := losses.fused_objective(loss, batch.targets(), self.chain.output_shape, x.dtype):
+            return fused, None
+        return losses.differentiate_loss(
+            loss, self.engine.outputs(self.network, x), batch, self.chain, self.subject
+        )
+
+    def explain(self, batch: Batch, loss: LossFunction | None) -> Explanation:
+        reason = f"an MLP of widths {'-'.join(map(str, self.network.widths))}"
+        if batch.size:
+            first = batch.take(0, 1)
+            found = self.objective(self.rows(first), first, loss)
+            if isinstance(found, str):
+                return Explanation("loop", "torch", found)
+            if found[1] is not None:
+                reason += "; torch differentiates the loss, and the kernels the network"
+        backend, weight = kernels.backend_for(self.network), self.network.weights[0]
+        if backend == "torch" and library.backend_for(weight):
+            reason += (
+                "; too large for the fused sweep, so its factors come from torch and only the Gram is native"
+            )
+        elif backend == "torch":
+            reason += f"; this build has no native kernels for {weight.dtype} on {weight.device}"
+        return Explanation("fused", backend, reason)
+
+    def refuse_random(self, batch: Batch) -> None:
+        """A chain has no random step."""
+
+    def default_chunk(self, batch: Batch) -> int:
+        inputs, outputs = self.network.weights[0].shape[-1], self.chain.outputs
+        data = self.subject.result_dtype.itemsize * (inputs + 4 * outputs)
+        return memory.samples_per_chunk(data + self.engine.working_bytes(self.network), self.subject.device)
+
+    def count_outputs(self, batch: Batch) -> int:
+        return self.chain.outputs
+
+    def outputs(self, batch: Batch) -> Tensor:
+        return self.engine.outputs(self.network, self.rows(batch))
+
+    def gradient_norms(self, batch: Batch, loss: LossFunction | None, names: list[str]) -> list[Tensor]:
+        x = self.rows(batch)
+        if isinstance(found := self.objective(x, batch, loss), str):
+            return LoopPath(self.subject, None, found).gradient_norms(batch, loss, names)
+        counted = [name in names for name in self.chain.names]
+        rows = self.engine.sweep_norms(self.network, x, found[0], counted)[0].unbind()
+        by_name = dict(zip(self.chain.names, rows))
+        if sum(counted) == len(names):
+            return [*(by_name[name] for name in names), rows[-1]]
+        unused = torch.zeros_like(rows[-1]).masked_fill_(rows[-2].isnan(), math.nan)
+        return [*(by_name[name] if name in by_name else unused.clone() for name in names), rows[-1] + unused]
+
+    def kernel_terms(self, batch: Batch, names: list[str], pairing: Pairing) -> list[Term]:
+        inputs, signals = self.engine.factors(self.network, self.rows(batch))
+        slopes = signals[-1]
+        signals[-1] = torch.diag_embed(slopes) if pairing == "paired" else slopes[:, :, None]
+        if pairing == "summed":
+            signals = [signal.flatten(1)[:, None] for signal in signals]
+        terms = [
+            Term(a if weight in names else a[:, :0], g, float(bias in names))
+            for a, g, weight, bias in zip(inputs, signals, self.chain.names[::2], self.chain.names[1::2])
+            if weight in names or bias in names
+        ]
+        return terms or [Term(inputs[-1][:, :0], signals[-1], 0.0)]
+
+    def term_elements(self, names: list[str], outputs: int) -> int:
+        return (1 + outputs) * sum(self.network.widths[1:]) + outputs * self.network.widths[0]
+
+    def input_jacobians(self, batch: Batch) -> Tensor:
+        return plain.input_jacobians(self.network, self.rows(batch))
+
+    def input_norms(
+        self, batch: Batch, p: float, free: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        network, x = self.network, self.rows(batch)
+        if free is not None:  # the fixed inputs are part of the first bias
+            (weight, *weights), (bias, *biases) = network.weights, network.biases
+            with arithmetic.plain_values(x.device):
+                shift = weight[:, ~free] @ x[0, ~free]
+                bias = shift if bias is None else bias + shift
+                network, x = (
+                    Network([weight[:, free], *weights], [bias, *biases], network.activations),
+                    x[:, free],
+                )
+        return self.engine.input_norms(network, x, p)
+
+    def in_float64(self) -> Path:
+        chain = copy.copy(self.chain)
+        chain.network = self.network.to(torch.float64)
+        return FusedPath(Subject(self.subject.model, torch.float64), chain)
+
+    @property
+    def is_true_derivative(self) -> bool:
+        return True
+
+    @property
+    def may_have_kinks(self) -> bool:
+        return any(activation.has_kink for activation in self.network.activations)

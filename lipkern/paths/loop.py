@@ -1,0 +1,143 @@
+"""Any model, one sample at a time through autograd."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lipkern import arithmetic, memory
+from lipkern.capture import guard, rules
+from lipkern.capture.rules import LossFunction, Selector
+from lipkern.capture.subject import Subject
+from lipkern.data import Batch, call_model, map_arrays
+from lipkern.kernels import layers, spectral
+from lipkern.kernels.network import Term
+from lipkern.paths.path import Explanation, Pairing, Path
+
+
+def _gradients(value: Tensor, groups: list[list[Tensor]], dtype: torch.dtype) -> list[Tensor]:
+    """The flat gradient of a scalar for each group of leaves, summed over the group."""
+    leaves = [leaf for group in groups for leaf in group]
+    if not value.requires_grad:
+        return [group[0].new_zeros(group[0].numel(), dtype=dtype) for group in groups]
+    found = iter(torch.autograd.grad(value, leaves, retain_graph=True, materialize_grads=True))
+    parts = ([next(found).detach().to_dense().flatten().to(dtype) for _ in group] for group in groups)
+    return [sum(rest, first) for first, *rest in parts]
+
+
+class LoopPath(Path):
+    def __init__(self, subject: Subject, output: Selector | None, reason: str) -> None:
+        self.subject, self.output, self.reason = subject, output, reason
+
+    def _evaluate(self, session: guard.Session, x: Any) -> Tensor:
+        value = session.run(lambda: rules.selected_output(self.output, call_model(self.subject.model, x)))
+        guard.refuse_reentrant_checkpoints(value)
+        return value.flatten()
+
+    def _jacobian(self, value: Tensor, groups: list[list[Tensor]], is_spoilt: bool) -> Tensor:
+        entries = (value[index] for index in range(len(value)))  # unbinding would make each pass cost O
+        rows = torch.stack([torch.cat(_gradients(entry, groups, self.subject.result_dtype)) for entry in entries])
+        return rows.fill_(math.nan) if is_spoilt else rows
+
+    def sample_gradients(
+        self, session: guard.Session, batch: Batch, loss: LossFunction | None, names: list[str]
+    ) -> Iterator[tuple[Tensor, list[Tensor]]]:
+        """Each sample's loss, and its flat gradient for each name."""
+        groups = [session.leaves(name) for name in names]
+        for index in range(batch.size):
+            x, y = batch.sample(index)
+            value = session.run(
+                lambda x=x, y=y: rules.scalar_loss(loss, call_model(self.subject.model, x), y)
+            )  # type: ignore[misc]
+            guard.refuse_reentrant_checkpoints(value)
+            gradients = _gradients(value, groups, self.subject.result_dtype)
+            if rules.is_spoilt(*batch.sample(index), value):  # afresh: the model may have changed its copy
+                gradients = [torch.full_like(gradient, math.nan) for gradient in gradients]
+            yield value.detach(), gradients
+
+    def explain(self, batch: Batch, loss: LossFunction | None) -> Explanation:
+        return Explanation("loop", "torch", self.reason)
+
+    def refuse_random(self, batch: Batch) -> None:
+        with guard.session(self.subject) as session:
+            rules.refuse_random(lambda: self._evaluate(session, batch.sample(0)[0]), self.subject.device)
+
+    def default_chunk(self, batch: Batch) -> int:
+        # A sample's results are a few small tensors, each with about a kilobyte of overhead.
+        return memory.samples_per_chunk(4096, torch.device("cpu"))
+
+    def count_outputs(self, batch: Batch) -> int:
+        with guard.session(self.subject) as session:
+            return len(self._evaluate(session, batch.sample(0)[0]))
+
+    def outputs(self, batch: Batch) -> Tensor:
+        with guard.session(self.subject) as session:
+            rows = [self._evaluate(session, batch.sample(index)[0]).detach() for index in range(batch.size)]
+        return torch.stack(rows).to(self.subject.result_dtype)
+
+    def gradient_norms(self, batch: Batch, loss: LossFunction | None, names: list[str]) -> list[Tensor]:
+        with guard.session(self.subject) as session:
+            columns = [
+                torch.stack([layers.lengths(g) if len(g) else g.sum() for g in gradients])
+                for _, gradients in self.sample_gradients(session, batch, loss, names)
+            ]
+        norms = torch.stack(columns, 1)
+        return [*norms, layers.lengths(norms, 0)]
+
+    def kernel_terms(self, batch: Batch, names: list[str], pairing: Pairing) -> list[Term]:
+        jacobians: list[Tensor] = []
+        with guard.session(self.subject) as session:
+            groups = [session.leaves(name) for name in names]
+            for index in range(batch.size):
+                x, _ = batch.sample(index)
+                is_spoilt = rules.is_spoilt(x)
+                jacobians.append(self._jacobian(self._evaluate(session, x), groups, is_spoilt))
+        if len(counts := sorted({len(jacobian) for jacobian in jacobians})) > 1:
+            raise ValueError(f"every sample must give the same number of outputs, got {counts}")
+        signals = torch.stack(jacobians)
+        return [Term(signals[:, 0, :0], signals.flatten(1)[:, None] if pairing == "summed" else signals, 1.0)]
+
+    def term_elements(self, names: list[str], outputs: int) -> int:
+        return outputs * sum(self.subject.parameters[name].numel() for name in names)
+
+    def _input_jacobians(self, batch: Batch) -> Iterator[Tensor]:
+        leaves: list[Tensor] = []
+
+        def tracked(tensor: Tensor) -> Tensor:
+            if not tensor.ndim or not tensor.is_floating_point():
+                return tensor
+            leaves.append(tensor.detach().requires_grad_())
+            return leaves[-1].clone()
+
+        with guard.session(self.subject) as session:
+            for index in range(batch.size):
+                leaves.clear()
+                x = map_arrays(tracked, batch.sample(index)[0])
+                value = self._evaluate(session, x)
+                yield self._jacobian(value, [[leaf] for leaf in leaves], rules.is_spoilt(leaves))
+
+    def input_jacobians(self, batch: Batch) -> Tensor:
+        return torch.stack(list(self._input_jacobians(batch)))
+
+    def input_norms(
+        self, batch: Batch, p: float, free: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        with arithmetic.full_precision(self.subject.device):
+            jacobians = (
+                jacobian if free is None else jacobian[:, free] for jacobian in self._input_jacobians(batch)
+            )
+            norms = torch.stack([spectral.operator_norms(jacobian, p) for jacobian in jacobians])
+        return norms, *norms.max(0)
+
+    def in_float64(self) -> Path:
+        return LoopPath(Subject(self.subject.model, torch.float64), self.output, self.reason)
+
+    @property
+    def is_true_derivative(self) -> bool:
+        return False
+
+    @property
+    def may_have_kinks(self) -> bool:
+        return True

@@ -1,0 +1,90 @@
+"""What the features ask of a model."""
+
+import abc
+import dataclasses
+from typing import Literal
+
+from torch import Tensor
+
+from lipkern.capture.rules import LossFunction
+from lipkern.capture.subject import Subject
+from lipkern.data import Batch
+from lipkern.kernels.network import Term
+
+# How a kernel treats several outputs: summed, one matrix for each, or every pair in one matrix.
+Pairing = Literal["summed", "separate", "paired"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    """How lipkern computes with a model.
+
+    `path` is "fused" or "loop"; `backend` is "avx512", "avx2", "portable", "cuda" or "torch".
+    """
+
+    path: str
+    backend: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.path} path on {self.backend}: {self.reason}"
+
+
+class Path(abc.ABC):
+    """N is the number of samples in the batch given, O that of outputs, and D that of inputs."""
+
+    subject: Subject
+
+    @abc.abstractmethod
+    def explain(self, batch: Batch, loss: LossFunction | None) -> Explanation: ...
+
+    @abc.abstractmethod
+    def refuse_random(self, batch: Batch) -> None: ...
+
+    @abc.abstractmethod
+    def default_chunk(self, batch: Batch) -> int:
+        """How many samples at a time keep `gradient_norms` and `input_norms` in bounded memory."""
+
+    @abc.abstractmethod
+    def count_outputs(self, batch: Batch) -> int: ...
+
+    @abc.abstractmethod
+    def outputs(self, batch: Batch) -> Tensor:
+        """[N, O]."""
+
+    @abc.abstractmethod
+    def gradient_norms(self, batch: Batch, loss: LossFunction | None, names: list[str]) -> list[Tensor]:
+        """The norms [N] for each named parameter, and last for all of them together."""
+
+    @abc.abstractmethod
+    def kernel_terms(self, batch: Batch, names: list[str], pairing: Pairing) -> list[Term]:
+        """At least one term; their Gram is the NTK."""
+
+    @abc.abstractmethod
+    def term_elements(self, names: list[str], outputs: int) -> int:
+        """About how many numbers `kernel_terms` gives per sample."""
+
+    @abc.abstractmethod
+    def input_jacobians(self, batch: Batch) -> Tensor:
+        """[N, O, D]."""
+
+    @abc.abstractmethod
+    def input_norms(
+        self, batch: Batch, p: float, free: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The Jacobians' operator norms [N], the largest, and its index.
+
+        With `free`, a mask [D], only those inputs count, and the samples agree in the others.
+        """
+
+    @abc.abstractmethod
+    def in_float64(self) -> "Path": ...
+
+    @property
+    @abc.abstractmethod
+    def is_true_derivative(self) -> bool:
+        """Whether the Jacobians are known to be the function's derivatives, away from kinks."""
+
+    @property
+    @abc.abstractmethod
+    def may_have_kinks(self) -> bool: ...

@@ -1,0 +1,188 @@
+"""The same calls in plain PyTorch, one sample at a time, written to be obviously right.
+
+They share the checks on their arguments with the fast calls, and none of the computation.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lipkern import memory
+from lipkern.capture import guard, rules
+from lipkern.capture.rules import LossFunction, Selector
+from lipkern.capture.subject import Subject
+from lipkern.data import Batch, arrays_in, call_model, checked_chunk_size, map_arrays
+from lipkern.errors import one_of, optional_callable
+from lipkern.lipschitz.jacobians import checked_p, require_differentiable
+from lipkern.ntk.dense import FORMS, form_shape
+
+__all__ = ["empirical_ntk", "grad_norms", "jacobian_norms", "parameter_grad_norms"]
+
+_CONTRACTIONS = {
+    "trace": "nop,mop->nm",
+    "per_output": "nop,mop->nmo",
+    "full": "nop,mqp->nmoq",
+    "matrix": "nop,mqp->nomq",
+}
+
+
+def _derivatives(scalar: Tensor, leaves: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    guard.refuse_reentrant_checkpoints(scalar)
+    connected = scalar + torch.zeros_like(scalar, requires_grad=True)  # a constant has derivative zero
+    gradients = torch.autograd.grad(connected, leaves, retain_graph=True, materialize_grads=True)
+    return [gradient.detach().to_dense().to(dtype).flatten() for gradient in gradients]
+
+
+def _parameter_derivatives(scalar: Tensor, session: guard.Session, names: list[str]) -> list[Tensor]:
+    leaves = [leaf for name in names for leaf in session.leaves(name)]
+    flat, each = _derivatives(scalar, leaves, session.subject.result_dtype), len(leaves) // len(names)
+    return [torch.stack(flat[start : start + each]).sum(0) for start in range(0, len(flat), each)]
+
+
+def _entries(values: Tensor) -> list[Tensor]:
+    return [values[index] for index in range(len(values))]  # unbinding would make each pass cost O
+
+
+def _outputs(session: guard.Session, x: Any, output: Selector | None) -> Tensor:
+    return session.run(lambda: rules.selected_output(output, call_model(session.subject.model, x))).flatten()
+
+
+def _loss(session: guard.Session, x: Any, y: Any, loss: LossFunction | None) -> Tensor:
+    return session.run(lambda: rules.scalar_loss(loss, call_model(session.subject.model, x), y))
+
+
+def _refuse_random(session: guard.Session, batch: Batch, output: Selector | None) -> None:
+    optional_callable("output", output)
+    rules.refuse_random(lambda: _outputs(session, batch.sample(0)[0], output), batch.device)
+
+
+def parameter_grad_norms(
+    model: nn.Module,
+    x: Any,
+    y: Any = None,
+    loss: LossFunction | None = None,
+    *,
+    parameters: Iterable[str] | None = None,
+    chunk_size: int | None = None,
+) -> dict[str, Tensor]:
+    """`lipkern.parameter_grad_norms`, by one backward pass per sample: a tensor [N] for each name.
+
+    >>> parameter_grad_norms(nn.Linear(2, 1), torch.tensor([[3.0, 4.0]]))
+    {'weight': tensor([5.]), 'bias': tensor([1.])}
+    """
+    subject = Subject(model)
+    names, batch = subject.trainable(parameters), subject.batch(x, y)
+    checked_chunk_size(chunk_size)
+    rules.check_loss(loss, y)
+    with guard.session(subject) as session:
+        norms = torch.empty(len(names), batch.size, dtype=subject.result_dtype, device=subject.device)
+        for i in range(batch.size):
+            value = _loss(session, *batch.sample(i), loss)
+            for row, gradient in zip(norms, _parameter_derivatives(value, session, names)):
+                row[i] = gradient.double().norm()
+            if rules.is_spoilt(*batch.sample(i), value):
+                norms[:, i] = math.nan
+    return dict(zip(names, norms))
+
+
+def grad_norms(
+    model: nn.Module,
+    x: Any,
+    y: Any = None,
+    loss: LossFunction | None = None,
+    *,
+    parameters: Iterable[str] | None = None,
+    chunk_size: int | None = None,
+) -> Tensor:
+    """`lipkern.grad_norms`, by one backward pass per sample: a tensor [N].
+
+    >>> grad_norms(nn.Linear(2, 1, bias=False), torch.tensor([[3.0, 4.0]]))
+    tensor([5.])
+    """
+    each = torch.stack(
+        [*parameter_grad_norms(model, x, y, loss, parameters=parameters, chunk_size=chunk_size).values()]
+    )
+    return each.double().norm(dim=0).to(each.dtype)
+
+
+def _parameter_jacobians(
+    session: guard.Session, batch: Batch, names: list[str], output: Selector | None
+) -> Tensor:
+    """[N, O, P]. An empty batch takes its shape from a sample of zeros."""
+    jacobians = []
+    for i in range(max(1, batch.size)):
+        values = _outputs(session, batch.sample(i)[0], output)
+        jacobian = torch.stack([torch.cat(_parameter_derivatives(value, session, names)) for value in _entries(values)])
+        jacobians.append(jacobian * math.nan if rules.is_spoilt(batch.sample(i)[0]) else jacobian)
+    return torch.stack(jacobians)[: batch.size]
+
+
+def empirical_ntk(
+    model: nn.Module,
+    x1: Any,
+    x2: Any = None,
+    *,
+    form: str = "trace",
+    dtype: torch.dtype | None = None,
+    output: Selector | None = None,
+    parameters: Iterable[str] | None = None,
+    chunk_size: int | None = None,
+) -> Tensor:
+    """`lipkern.empirical_ntk`, in the same shapes, from whole Jacobians [N, O, parameters].
+
+    >>> empirical_ntk(nn.Linear(1, 1), torch.tensor([[2.0]]))
+    tensor([[5.]])
+    """
+    one_of("form", form, FORMS)
+    checked_chunk_size(chunk_size)
+    subject = Subject(model, dtype)
+    names, left = subject.trainable(parameters), subject.batch(x1, name="x1")
+    right = left if x2 is None else subject.batch(x2, name="x2")
+    with guard.session(subject) as session:
+        _refuse_random(session, left, output)
+        outputs = len(_outputs(session, left.sample(0)[0], output))
+        shape = form_shape(form, left.size, right.size, outputs)
+        held = (
+            2 * max(left.size, right.size),
+            outputs,
+            sum(subject.parameters[name].numel() for name in names),
+        )
+        for what, needed in (("the kernel", shape), ("the reference's Jacobian", held)):
+            memory.require_room(what, needed, subject.result_dtype, subject.device, "Pass fewer samples.")
+        one = _parameter_jacobians(session, left, names, output)
+        other = one if x2 is None else _parameter_jacobians(session, right, names, output)
+        kernel = torch.einsum(_CONTRACTIONS[form], one, other).reshape(shape)
+    if x2 is not None:
+        return kernel
+    mirrored = kernel.transpose(0, 1)
+    return (kernel + (mirrored.transpose(2, 3) if form == "full" else mirrored)) / 2
+
+
+def jacobian_norms(
+    model: nn.Module, x: Any, *, p: float = 2, output: Selector | None = None, chunk_size: int | None = None
+) -> Tensor:
+    """`lipkern.jacobian_norms`, from each sample's whole Jacobian: a tensor [N].
+
+    >>> jacobian_norms(nn.Tanh(), torch.zeros(1, 1))
+    tensor([1.])
+    """
+    subject, p = Subject(model), checked_p(p)
+    checked_chunk_size(chunk_size)
+    batch = subject.batch(x)
+    require_differentiable(batch)
+    with guard.session(subject) as session:
+        _refuse_random(session, batch, output)
+        norms = torch.empty(batch.size, dtype=subject.result_dtype, device=subject.device)
+        for i in range(batch.size):
+            sample = map_arrays(Tensor.detach, batch.sample(i)[0])
+            leaves = [t.requires_grad_() for t in arrays_in(sample) if t.ndim and t.is_floating_point()]
+            values = _outputs(session, map_arrays(Tensor.clone, sample), output)
+            jacobian = torch.stack(
+                [torch.cat(_derivatives(value, leaves, torch.float64)) for value in _entries(values)]
+            )
+            is_defined = jacobian.isfinite().all() and not rules.is_spoilt(sample)
+            norms[i] = torch.linalg.matrix_norm(jacobian, p) if is_defined else math.nan
+    return norms

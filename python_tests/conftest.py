@@ -1,0 +1,64 @@
+import contextlib
+import os
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from lipkern.kernels import library
+
+settings.register_profile(
+    "quick",
+    max_examples=20,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile("thorough", settings.get_profile("quick"), max_examples=300, derandomize=False)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+NATIVE = [*library.instruction_sets(), "emulator", *(["card"] if torch.cuda.is_available() else [])]
+
+
+class Target(NamedTuple):
+    """Where a test's kernels run, and what `explain` must then say."""
+
+    backend: str
+    device: str = "cpu"
+
+    @property
+    def dtypes(self):
+        return [torch.float32] if self.backend == "cuda" else [torch.float32, torch.float64]
+
+
+@contextlib.contextmanager
+def running_on(name):
+    if name == "card":
+        yield Target("cuda", "cuda")
+    elif name == "emulator":
+        from python_tests.emulator import build
+
+        with library.using("cuda", build.load()):
+            yield Target("cuda")
+    else:
+        with library.using(name):
+            yield Target(name)
+
+
+@pytest.fixture(params=NATIVE)
+def native(request):
+    with running_on(request.param) as target:
+        yield target
+
+
+@pytest.fixture(params=[*NATIVE, "torch"])
+def target(request):
+    with running_on(request.param) as chosen:
+        yield chosen
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

@@ -1,0 +1,81 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import lipkern
+from lipkern import jacobian_norms
+from python_tests.cases import Net, assert_accurate, cases, check, mlp, threads
+
+NORMS = [1, 2, math.inf]
+
+
+@given(case=cases(samples=20, outputs=8), p=st.sampled_from(NORMS), data=st.data())
+def test_norms_equal_the_reference(target, case, p, data):
+    model, x = case.build(target, data.draw(st.sampled_from(target.dtypes)))
+    check(jacobian_norms, model, x, p=p)
+
+
+@given(case=cases(samples=200), p=st.sampled_from(NORMS), chunk_size=st.integers(40, 150))
+def test_chunks_threads_and_order_change_nothing(target, case, p, chunk_size):
+    model, x = case.build(target, torch.float32)
+    whole, order = jacobian_norms(model, x, p=p), torch.randperm(case.samples)
+    with threads(3):
+        assert_accurate(jacobian_norms(model, x[order], p=p, chunk_size=chunk_size), whole[order])
+
+
+@pytest.mark.parametrize("p", NORMS)
+@pytest.mark.parametrize("last", [nn.Identity(), lipkern.nn.Cos(3.0), nn.ReLU()], ids=str)
+@pytest.mark.parametrize(
+    "widths",
+    [(30, 8, 8, 200), (2, 9, 150), (40, 30, 3, 25, 33), (20, 40, 25), (60, 40, 18), (19, 23)],
+    ids=str,
+)
+def test_many_outputs(target, widths, last, p):
+    model = mlp(*widths).append(last).to(target.device, target.dtypes[-1 if p == 2 else 0])
+    check(jacobian_norms, model, torch.randn(2, widths[0]), p=p)
+
+
+def test_a_tall_last_layer_that_nearly_annihilates_the_jacobian():
+    model = nn.Sequential(nn.Linear(20, 2), nn.Linear(2, 40), nn.Tanh())
+    with torch.no_grad():
+        model[0].weight[1] = model[0].weight[0]
+        model[1].weight[:, 1] = -model[1].weight[:, 0] + 1e-2 * torch.randn(40)
+    check(jacobian_norms, model, torch.randn(5, 20))
+
+
+@pytest.mark.parametrize("p", NORMS)
+@pytest.mark.parametrize("widths", [(3, 5, 1), (3, 5, 2), (2, 5, 4), (20, 2, 40), (4, 1)], ids=str)
+def test_nan_marks_its_own_sample(target, widths, p):
+    x = torch.randn(3, widths[0])
+    x[1, 0] = math.nan
+    norms = check(
+        jacobian_norms, mlp(*widths, activation=nn.ReLU).append(nn.ReLU()).to(target.device), x, p=p
+    )
+    assert norms.isnan().tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("size", [1e-25, 1e25])
+@pytest.mark.parametrize("widths", [(3, 1), (3, 2), (20, 20)], ids=str)
+def test_norms_whose_squares_leave_float32(target, widths, size):
+    model = mlp(*widths).to(target.device)
+    model[0].weight.data *= size
+    check(jacobian_norms, model, torch.randn(2, widths[0]))
+
+
+def test_several_input_tensors_are_one_input():
+    class Pair(nn.Module):
+        def forward(self, a, b, count):
+            return count * (3 * a + 4 * b)
+
+    x = torch.zeros(2, 1), torch.zeros(2, 1), torch.tensor([[1], [2]])
+    assert jacobian_norms(Pair(), x).tolist() == [5, 10]
+
+
+@pytest.mark.parametrize("p", NORMS)
+def test_other_models_take_the_loop(p):
+    check(jacobian_norms, Net(lambda m, x: x + m.a(x).tanh()), torch.randn(4, 4), p=p)
+    check(jacobian_norms, nn.Sequential(nn.Conv1d(2, 3, 2), nn.ReLU(inplace=True)), torch.randn(3, 2, 5), p=p)

@@ -1,0 +1,110 @@
+import copy
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import lipkern
+from lipkern import Box, lipschitz_lower
+from python_tests.cases import Net, cases, mlp
+
+
+def exact_norms(model, x, p=2):
+    return lipkern.reference.jacobian_norms(copy.deepcopy(model).double(), x, p=p)
+
+
+@given(case=cases(samples=30), p=st.sampled_from([1, 2, math.inf]), chunk_size=st.none() | st.integers(5, 20))
+def test_points_give_their_largest_norm(target, case, p, chunk_size):
+    model, x = case.build(target, torch.float32)
+    found = lipschitz_lower(model, x, p=p, chunk_size=chunk_size)
+    assert found.value == pytest.approx(exact_norms(model, found.point[None], p).item(), rel=1e-10)
+    assert found.value == pytest.approx(exact_norms(model, x, p).max().item(), rel=1e-5)
+
+
+def test_a_box_is_sampled_inside_and_repeatably():
+    model, box = mlp(2, 16, 1), Box([0.1, -3], [0.3, 2])
+    state = torch.get_rng_state()
+    found = lipschitz_lower(model, box, samples=500, ascent_steps=0)
+    assert torch.equal(state, torch.get_rng_state())
+    assert ((box.low <= found.point) & (found.point <= box.high)).all()
+    assert torch.equal(
+        found.point, lipschitz_lower(model, box, samples=500, ascent_steps=0, chunk_size=7).point
+    )
+    assert not torch.equal(
+        found.point, lipschitz_lower(model, box, samples=500, ascent_steps=0, seed=1).point
+    )
+
+
+@pytest.mark.parametrize("loop", [False, True])
+def test_an_axis_without_width_does_not_count(loop):
+    model = nn.Sequential(nn.Linear(3, 1), nn.Hardtanh(-1e3, 1e3) if loop else nn.Identity())
+    model[0].weight.data = torch.tensor([[3.0, 100.0, 4.0]])
+    assert lipschitz_lower(model, Box([0, 0.1, 0], [1, 0.1, 1]), samples=5).value == pytest.approx(5)
+    assert lipschitz_lower(model, Box(1, 1)).value == 0
+
+
+@pytest.mark.parametrize("loop", [False, True])
+def test_a_point_on_a_kink_is_no_witness(loop):
+    # x - relu(x) + relu(-x) + 0.5 x has slope 0.5, and autograd gives 1.5 at 0.
+    model = nn.Sequential(nn.Linear(1, 3), nn.ReLU6() if loop else nn.ReLU(), nn.Linear(3, 1))
+    model[0].weight.data, model[0].bias.data = torch.tensor([[1.0], [1.0], [-1.0]]), torch.tensor([3.0, 0, 0])
+    model[2].weight.data = torch.tensor([[1.5, -1.0, 1.0]])
+    assert lipkern.jacobian_norms(model, torch.zeros(1, 1)).item() == 1.5
+    assert lipschitz_lower(model, torch.tensor([[0.0], [1.0]])).value == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: 3 * m.a(x) - 2 * m.a(x).detach(),
+        lambda m, x: m.a(x.detach()),
+        lambda m, x: x + (x.round() - x).detach(),
+    ],
+    ids=["steeper", "detached", "straight-through"],
+)
+def test_an_altered_backward_pass_is_refused(function):
+    with pytest.raises(lipkern.UnsupportedModel, match="difference quotient"):
+        lipschitz_lower(Net(function), Box(-1, 1), samples=5)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda m, x: 1e6 + 1e-9 * m.a(x).erf(), lambda m, x: (900 * m.a(x)).sin() + x, lambda m, x: 0 * x.erf()],
+)
+def test_true_derivatives_are_confirmed_at_any_scale(function):
+    model = Net(function)
+    found = lipschitz_lower(model, Box(-1, 1), samples=5)
+    assert found.value == pytest.approx(exact_norms(model, found.point[None]).item(), rel=1e-10)
+
+
+@pytest.mark.parametrize("chunk_size", [None, 1])
+def test_no_maximum_drops_a_nan(target, chunk_size):
+    x = torch.randn(4, 2)
+    x[1, 0] = math.nan
+    found = lipschitz_lower(mlp(2, 5, 1, activation=nn.ReLU).to(target.device), x, chunk_size=chunk_size)
+    assert math.isnan(found.value) and found.point[0].isnan()
+
+
+def test_images_need_a_shape():
+    model = nn.Sequential(nn.Conv2d(1, 2, 2), nn.Tanh())
+    assert lipschitz_lower(model, Box(0, 1, shape=(1, 3, 3)), samples=3).point.shape == (1, 3, 3)
+    with pytest.raises(ValueError, match="shape"):
+        lipschitz_lower(model, Box(0, 1))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((1, 0), "low must not exceed high"),
+        ((0, math.inf), "high must be finite"),
+        ((math.nan, 1), "low must be finite"),
+        (([0, 0], [1, 1, 1]), "broadcast"),
+        (([], []), "at least one"),
+    ],
+)
+def test_bad_boxes(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        Box(*arguments)

@@ -1,0 +1,117 @@
+import copy
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import lipkern
+from lipkern import empirical_ntk
+from lipkern.ntk import dense
+from python_tests.cases import Net, assert_accurate, assert_backend, cases, check, mlp, threads
+
+FORMS = list(dense.FORMS)
+
+
+@given(
+    case=cases(samples=30, outputs=3),
+    form=st.sampled_from(FORMS),
+    others=st.none() | st.integers(1, 30),
+    data=st.data(),
+)
+def test_kernels_equal_the_reference(target, case, form, others, data):
+    model, x = case.build(target, data.draw(st.sampled_from(target.dtypes)))
+    check(empirical_ntk, model, x, others and torch.randn(others, case.widths[0]), form=form)
+
+
+@given(case=cases(samples=60, outputs=3), data=st.data())
+def test_symmetric_semidefinite_with_squared_norms_on_the_diagonal(target, case, data):
+    model, x = case.build(target, data.draw(st.sampled_from(target.dtypes)))
+    kernel = empirical_ntk(model, x, form="matrix")
+    assert torch.equal(kernel, kernel.T)
+    values = torch.linalg.eigvalsh(kernel.double())
+    assert values[0] >= -len(kernel) * torch.finfo(kernel.dtype).eps * values[-1]
+    first = lipkern.reference.grad_norms(copy.deepcopy(model).double(), x, loss=lambda f, _: f[0, 0])
+    single = lambda: lipkern.reference.grad_norms(model, x, loss=lambda f, _: f[0, 0]) ** 2  # noqa: E731
+    assert_accurate(kernel.diagonal()[:: case.widths[-1]], first**2, single)
+
+
+@given(case=cases(samples=120, outputs=2), chunk_size=st.integers(20, 100), form=st.sampled_from(FORMS[:3]))
+def test_chunks_threads_and_order_change_nothing(target, case, chunk_size, form):
+    model, x = case.build(target, torch.float32)
+    whole, order = empirical_ntk(model, x, form=form), torch.randperm(case.samples)
+    with threads(3):
+        assert_accurate(empirical_ntk(model, x, form=form, chunk_size=chunk_size), whole)
+        assert target.backend == "torch" or torch.equal(empirical_ntk(model, x, form=form), whole)
+    assert_accurate(empirical_ntk(model, x[order], form=form), whole[order][:, order])
+
+
+@pytest.mark.parametrize(
+    ("form", "samples", "outputs"), [("trace", 1210, 1), ("matrix", 143, 3), ("per_output", 50, 18)]
+)
+def test_results_of_many_blocks(target, form, samples, outputs):
+    samples = samples // 4 if target.backend == "cuda" else samples
+    model, x = mlp(2, 5, outputs).to(target.device), torch.randn(samples, 2)
+    assert_backend(model, x, target)
+    with threads(1):
+        check(empirical_ntk, model, x, form=form)
+
+
+def test_a_network_too_large_for_a_fused_sweep(target):
+    check(empirical_ntk, mlp(3, 700, *[4] * 20, 2).to(target.device), torch.randn(7, 3), form="full")
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    "model", [mlp(4, 6, 4), Net(lambda m, x: x + m.a(m.a(x).tanh()))], ids=["fused", "loop"]
+)
+def test_factors_that_do_not_fit_go_in_tiles(target, monkeypatch, model, form):
+    monkeypatch.setattr(dense, "_FACTOR_BYTES", 4000)
+    model, x = copy.deepcopy(model).to(target.device), torch.randn(17, 4)
+    check(empirical_ntk, model, x, form=form)
+    check(empirical_ntk, model, x[:3], x, form=form)
+
+
+@pytest.mark.parametrize("model", [mlp(4, 3, 4, activation=nn.ReLU), Net(lambda m, x: x + m.a(x).relu())])
+def test_nan_marks_its_row_and_column(target, model):
+    model, x = copy.deepcopy(model).to(target.device), torch.randn(3, 4)
+    x[1, 0] = math.nan
+    expected = [[False, True, False], [True] * 3, [False, True, False]]
+    assert check(empirical_ntk, model, x).isnan().tolist() == expected
+    assert (
+        check(empirical_ntk, model, x, parameters=[[*dict(model.named_parameters())][-1]]).isnan().tolist()
+        == expected
+    )
+
+
+@pytest.mark.parametrize(
+    "model",
+    [mlp(4, 5, 2), Net(lambda m, x: x + m.a(x.float()).sin() @ torch.eye(4)), nn.GRUCell(4, 3)],
+    ids=["fused", "float32 inside", "recurrent"],
+)
+def test_float64_kernel_of_a_float32_model(model):
+    x = torch.randn(6, 4, dtype=torch.float64)
+    double = copy.deepcopy(model).double()
+    if isinstance(model, Net):
+        double.function = lambda m, x: x + m.a(x).sin()
+    for call in (empirical_ntk, lipkern.reference.empirical_ntk):
+        kernel = call(model, x, dtype=torch.float64)
+        assert kernel.dtype is torch.float64
+        assert_accurate(kernel, lipkern.reference.empirical_ntk(double, x))
+    assert all(parameter.dtype is torch.float32 for parameter in model.parameters())
+
+
+def test_output_picks_from_a_structured_result():
+    model = Net(lambda m, x: {"logits": m.b(m.a(x).tanh()), "features": x})
+    x = torch.randn(5, 4)
+    check(empirical_ntk, model, x, output=lambda raw: raw["logits"], form="full")
+    assert check(empirical_ntk, model, x, output=lambda raw: raw["logits"][:, 1:3], form="full").shape == (
+        5,
+        5,
+        2,
+        2,
+    )
+    with pytest.raises(TypeError, match="output="):
+        empirical_ntk(model, x)
