@@ -15,7 +15,7 @@ Array = Tensor | np.ndarray
 
 def map_arrays(function: Callable[[Any], Any], value: Any) -> Any:
     """`value` with `function` applied to each tensor or array in it. Mappings become dicts."""
-    if isinstance(value, Tensor | np.ndarray):
+    if isinstance(value, Array):
         return function(value)
     if isinstance(value, Mapping):
         return {key: map_arrays(function, item) for key, item in value.items()}
@@ -23,7 +23,7 @@ def map_arrays(function: Callable[[Any], Any], value: Any) -> Any:
         return type(value)(*(map_arrays(function, item) for item in value))
     if isinstance(value, list | tuple):
         return type(value)(map_arrays(function, item) for item in value)
-    if hasattr(value, "__array__") and getattr(value, "ndim", 0):  # a data frame, say
+    if hasattr(value, "__array__") and np.ndim(value):  # a data frame, say
         return function(np.asarray(value))
     return value
 
@@ -38,7 +38,7 @@ def as_tensor(array: Array) -> Tensor:
     if isinstance(array, Tensor):
         return array.detach() if array.requires_grad else array
     # Torch takes no negative strides, foreign byte order or read-only memory.
-    native = np.require(array, array.dtype.newbyteorder("="), "CAW")
+    native = np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"])
     return torch.from_numpy(native.copy() if min(native.strides, default=0) < 0 else native)
 
 
@@ -99,10 +99,10 @@ class Batch:
             yield slice(start, start + step), self.take(start, start + step)
 
     def inputs(self) -> Any:
-        return map_arrays(self._convert, self.x)
+        return self.x if self._is_ready(self.x) else map_arrays(self._convert, self.x)
 
     def targets(self) -> Any:
-        return map_arrays(self._convert_target, self.y)
+        return self.y if self._is_ready(self.y) else map_arrays(self._convert_target, self.y)
 
     def sample(self, index: int) -> tuple[Any, Any]:
         """Copies of one sample and its target, which the model may change. Zeros in an empty batch."""
@@ -126,10 +126,16 @@ class Batch:
         arrays = arrays_in(x)
         return arrays[0] if len(arrays) == 1 and as_tensor(arrays[0][:0]).is_floating_point() else None
 
+    def _is_ready(self, value: Any) -> bool:
+        return (
+            type(value) is Tensor
+            and value.dtype is self.dtype
+            and value.device == self.device
+            and not value.requires_grad
+        )
+
     def _convert(self, array: Array) -> Tensor:
         tensor = as_tensor(array)
-        if tensor.dtype is self.dtype and tensor.device == self.device:
-            return tensor
         return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
 
     def _convert_target(self, array: Array) -> Tensor:

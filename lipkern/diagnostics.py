@@ -38,13 +38,13 @@ def show_config() -> None:
     >>> show_config()  # doctest: +ELLIPSIS
     lipkern ...
     """
-    native = library.module
+    native, usable = library.module, ", ".join(library.instruction_sets())
     cards = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     lines = {
         "lipkern": f"{importlib.metadata.version('lipkern')}, built with {native.compiler}",
         "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "torch": f"{torch.__version__}, NumPy {np.__version__}",
-        "CPU kernels": f"{_backend_name(torch.device('cpu'))} (usable here: {', '.join(library.instruction_sets())})",
+        "CPU kernels": f"{_backend_name(torch.device('cpu'))} (usable here: {usable})",
         "threads": f"{torch.get_num_threads()} ({native.thread_pool})",
         "CUDA kernels": f"built with {native.cuda_build}" if native.cuda_build else "not built",
         "CUDA devices": "; ".join(

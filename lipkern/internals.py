@@ -25,13 +25,16 @@ def children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
+def is_altered(module: nn.Module) -> bool:
+    """Whether hooks, or a `forward` of its own, make the module do other than its class."""
+    own = module.__dict__
+    hooks = (
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
     )
+    return bool(hooks) or "forward" in own
 
 
 def has_global_hooks() -> bool:

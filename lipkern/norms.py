@@ -31,12 +31,12 @@ def _norms(
     check_loss(loss, y)
     path = paths.choose(subject, batch)
     step = chunk_size or path.default_chunk(batch)
+    if 0 < batch.size <= step and not chunk_size:
+        return names, path.gradient_norms(batch, loss, names)[wanted]
     shape = len(range(len(names) + 1)[wanted]), batch.size
     memory.require_room(
         "the norms", shape, subject.result_dtype, subject.device, "Pass fewer samples at a time."
     )
-    if 0 < batch.size <= step:
-        return names, path.gradient_norms(batch, loss, names)[wanted]
     rows = list(torch.empty(shape, dtype=subject.result_dtype, device=subject.device))
     for place, chunk in batch.chunks(step):
         for row, norms in zip(rows, path.gradient_norms(chunk, loss, names)[wanted]):

@@ -115,7 +115,9 @@ def _parameter_jacobians(
     jacobians = []
     for i in range(max(1, batch.size)):
         values = _outputs(session, batch.sample(i)[0], output)
-        jacobian = torch.stack([torch.cat(_parameter_derivatives(value, session, names)) for value in _entries(values)])
+        jacobian = torch.stack(
+            [torch.cat(_parameter_derivatives(value, session, names)) for value in _entries(values)]
+        )
         jacobians.append(jacobian * math.nan if rules.is_spoilt(batch.sample(i)[0]) else jacobian)
     return torch.stack(jacobians)[: batch.size]
 

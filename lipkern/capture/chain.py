@@ -1,6 +1,5 @@
 """An MLP, built up one operation at a time."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from lipkern.capture.subject import Subject
 from lipkern.kernels.network import Activation, Function, Network
 
 _WIDEST_DIAGONAL = 2048  # an elementwise step with no layer to join becomes a dense layer of its own
-_LINEAR = Activation()
+LINEAR = Activation()
 
 
 class WrongWidth(ValueError):
@@ -22,7 +21,7 @@ class WrongWidth(ValueError):
 class Layer(NamedTuple):
     weight: Tensor  # as the model holds it
     bias: Tensor | None = None
-    activation: Activation = _LINEAR
+    activation: Activation = LINEAR
     transposed: bool = False  # the weight is [in, out]
 
 
@@ -60,54 +59,47 @@ class Prefix(NamedTuple):
 
     def activated(self, activation: Activation, subject: Subject) -> "Prefix":
         *earlier, (weight, bias, before, transposed) = self.unactivated(subject).layers
-        if before is not _LINEAR:
+        if before is not LINEAR:
             activation = activation._replace(scale=activation.scale * before.scale)
         return Prefix(self.width, (*earlier, Layer(weight, bias, activation, transposed)))
 
     def shifted(self, bias: Tensor) -> "Prefix":
-        is_open = self.layers and self.layers[-1].bias is None and self.layers[-1].activation == _LINEAR
+        is_open = self.layers and self.layers[-1].bias is None and self.layers[-1].activation == LINEAR
         *earlier, last = (self if is_open else self.diagonal(bias.new_ones(self.width))).layers
         return Prefix(self.width, (*earlier, last._replace(bias=bias)))
 
 
-class Chain:
-    """A finished MLP. `names` has each layer's weight, then its bias: None for one that is no parameter."""
+class Chain(NamedTuple):
+    """A finished MLP."""
 
-    def __init__(self, prefix: Prefix, output_shape: tuple[int, ...], subject: Subject) -> None:
-        if not prefix.layers:
-            raise Declined("the model has no linear layer")
-        self.layers, self.output_shape = prefix.layers, output_shape
-        self.shares_activations = False  # whether a loss could find them among the model's attributes
-        self.names: list[str | None] = []
-        for layer in prefix.layers:
-            self.names += self._name_of(layer.weight, subject), self._name_of(layer.bias, subject)
-        named = [name for name in self.names if name]
-        if len(set(named)) < len(named):
-            raise Declined(f"the parameter {max(named, key=named.count)!r} is used more than once")
-        weights = [
-            layer.weight.detach().T.contiguous() if layer.transposed else layer.weight
-            for layer in self.layers
-        ]
-        biases = [b if b is None or b.ndim == 1 else b.detach()[0] for _, b, _, _ in self.layers]
-        self.network = Network(weights, biases, [layer.activation for layer in self.layers])
-        if subject.own_dtype is not subject.result_dtype:
-            self.network = self.network.to(subject.result_dtype)
+    network: Network
+    names: list[str | None]  # of each layer's weight, then its bias; None for what is no parameter
+    output_shape: tuple[int, ...]
+    shares_activations: bool = False  # whether a loss could find them among the model's attributes
 
-    @property
-    def outputs(self) -> int:
-        return math.prod(self.output_shape)
 
-    @staticmethod
-    def _name_of(tensor: Tensor | None, subject: Subject) -> str | None:
-        if tensor is None:
-            return None
-        is_plain = type(tensor) in (torch.nn.Parameter, Tensor) and tensor.layout is torch.strided
-        if not is_plain or tensor.dtype is not subject.own_dtype or tensor.device != subject.device:
-            raise Declined("a weight is not a dense tensor of the model's dtype and device")
-        if not tensor.requires_grad:
-            return None
-        if (name := subject.names.get(id(tensor))) is None:
-            raise Declined("a weight is computed, or is no parameter of the model")
-        if internals.has_gradient_hooks(tensor):
-            raise Declined(f"the parameter {name!r} has a gradient hook")
-        return name
+def _name_of(tensor: Tensor | None, subject: Subject) -> str | None:
+    if tensor is None:
+        return None
+    is_plain = type(tensor) in (torch.nn.Parameter, Tensor) and tensor.layout is torch.strided
+    if not is_plain or tensor.dtype is not subject.own_dtype or tensor.device != subject.device:
+        raise Declined("a weight is not a dense tensor of the model's dtype and device")
+    if not tensor.requires_grad:
+        return None
+    if (name := subject.names.get(id(tensor))) is None:
+        raise Declined("a weight is computed, or is no parameter of the model")
+    if internals.has_gradient_hooks(tensor):
+        raise Declined(f"the parameter {name!r} has a gradient hook")
+    return name
+
+
+def finished(prefix: Prefix, output_shape: tuple[int, ...], subject: Subject) -> Chain:
+    if not (layers := prefix.layers):
+        raise Declined("the model has no linear layer")
+    names = [_name_of(tensor, subject) for layer in layers for tensor in layer[:2]]
+    named = [name for name in names if name]
+    if len(set(named)) < len(named):
+        raise Declined(f"the parameter {max(named, key=named.count)!r} is used more than once")
+    weights = [layer.weight.detach().T.contiguous() if layer.transposed else layer.weight for layer in layers]
+    biases = [bias if bias is None or bias.ndim == 1 else bias.detach()[0] for _, bias, _, _ in layers]
+    return Chain(Network(weights, biases, [layer.activation for layer in layers]), names, output_shape)

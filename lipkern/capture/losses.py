@@ -2,6 +2,7 @@
 
 import functools
 import math
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -16,35 +17,48 @@ from lipkern.capture.subject import Subject
 from lipkern.data import Batch, arrays_in, map_arrays
 from lipkern.kernels.network import IGNORED_LABEL, Loss, Objective
 
-_FUNCTIONS = {
+_FUNCTIONS: dict[Any, Loss] = {
     F.mse_loss: Loss.SQUARED,
     F.cross_entropy: Loss.LABEL,
     F.binary_cross_entropy_with_logits: Loss.BINARY,
 }
-_MODULES = {nn.MSELoss: Loss.SQUARED, nn.CrossEntropyLoss: Loss.LABEL, nn.BCEWithLogitsLoss: Loss.BINARY}
+_MODULES: dict[type, Loss] = {
+    nn.MSELoss: Loss.SQUARED,
+    nn.CrossEntropyLoss: Loss.LABEL,
+    nn.BCEWithLogitsLoss: Loss.BINARY,
+}
+_OPTIONS = {
+    Loss.SQUARED: (),
+    Loss.LABEL: ("weight", "ignore_index", "label_smoothing"),
+    Loss.BINARY: ("weight", "pos_weight"),
+}
 _DEFAULTS = {"weight": None, "pos_weight": None, "ignore_index": IGNORED_LABEL, "label_smoothing": 0.0}
 
 
 def _stock(loss: Any) -> tuple[Loss, str] | None:
     """The kind and reduction of one of the fused losses, if it has no other option set."""
+    if kind := _MODULES.get(type(loss)):
+        if internals.is_altered(loss) or internals.has_global_hooks():
+            return None
+        names = _OPTIONS[kind]
+        return (
+            (kind, loss.reduction)
+            if not names or _are_defaults({n: getattr(loss, n) for n in names})
+            else None
+        )
     options: dict[str, Any] = {}
-    if type(loss) in _MODULES:
-        if internals.has_hooks(loss) or internals.has_global_hooks() or "forward" in vars(loss):
-            return None
-        kind = _MODULES[type(loss)]
-        held = vars(loss) | internals.own_buffers(loss) | internals.own_parameters(loss)
-        options = {name: held[name] for name in (*_DEFAULTS, "reduction") if name in held}
-    else:
-        if type(loss) is functools.partial and not loss.args:
-            loss, options = loss.func, dict(loss.keywords)
-        if (found := next((kind for function, kind in _FUNCTIONS.items() if function is loss), None)) is None:
-            return None
-        kind = found
+    if type(loss) is functools.partial and not loss.args:
+        loss, options = loss.func, dict(loss.keywords)
+    kind = _FUNCTIONS.get(loss) if type(loss) is FunctionType else None
     reduction = options.pop("reduction", "mean")
-    for name, value in options.items():
-        if isinstance(value, Tensor) or value != _DEFAULTS.get(name, math.nan):
-            return None
-    return kind, reduction
+    return (kind, reduction) if kind and _are_defaults(options) else None
+
+
+def _are_defaults(options: dict[str, Any]) -> bool:
+    return all(
+        not isinstance(value, Tensor) and value == _DEFAULTS.get(name, math.nan)
+        for name, value in options.items()
+    )
 
 
 def _unpadded(shape: tuple[int, ...]) -> tuple[int, ...]:

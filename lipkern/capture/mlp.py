@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lipkern import arithmetic
-from lipkern.capture.chain import Chain, Layer, Prefix, WrongWidth
+from lipkern.capture.chain import Chain, Layer, Prefix, WrongWidth, finished
 from lipkern.capture.recorder import Declined, Recorder, call_name
 from lipkern.capture.rules import Selector
 from lipkern.capture.sequential import GELUS, read_sequential
@@ -218,9 +218,9 @@ def _record(subject: Subject, batch: Batch, output: Selector | None) -> Chain:
         raise Declined(f"recording one sample raised {type(error).__name__}: {error}") from None
     if not isinstance(prefix := recorder.recall(result), Prefix):
         raise Declined("the output is not one tensor that a chain of layers gave")
-    chain = Chain(prefix, tuple(result.shape), subject)
-    chain.shares_activations = recorder.rebinds_attributes
-    return chain
+    return finished(prefix, tuple(result.shape), subject)._replace(
+        shares_activations=recorder.rebinds_attributes
+    )
 
 
 def find_mlp(subject: Subject, batch: Batch, output: Selector | None = None) -> Chain | str:
@@ -230,7 +230,7 @@ def find_mlp(subject: Subject, batch: Batch, output: Selector | None = None) -> 
     try:
         with arithmetic.LOCK:
             is_bare = output is None and x is batch.x
-            chain = read_sequential(subject, (1, *x.shape[1:]), batch.name) if is_bare else None
+            chain = read_sequential(subject, (1, *x.shape[1:])) if is_bare else None
             return chain or _record(subject, batch, output)
     except Declined as reason:
         return str(reason)

@@ -1,6 +1,8 @@
 """What a loss and an output must be, whichever way they are computed."""
 
+import ctypes
 import functools
+import pickle
 import random
 from collections.abc import Callable
 from typing import Any
@@ -15,13 +17,14 @@ from lipkern.errors import UnsupportedModel, optional_callable
 
 LossFunction = Callable[[Any, Any], Tensor]
 Selector = Callable[[Any], Tensor]
+_TWISTER_BYTES = 625 * 4  # the key and the position in it
 
 
 def check_loss(loss: LossFunction | None, y: Any) -> None:
     optional_callable("loss", loss)
     if loss is None and y is not None:
         raise ValueError("y was given without a loss. Pass loss=, such as F.mse_loss, or leave y out.")
-    if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
+    if isinstance(loss, (nn.CrossEntropyLoss, nn.NLLLoss)):
         weight, reduction = loss.weight, loss.reduction
     elif isinstance(loss, functools.partial) and loss.func in (F.cross_entropy, F.nll_loss):
         weight, reduction = loss.keywords.get("weight"), loss.keywords.get("reduction", "mean")
@@ -70,10 +73,10 @@ def is_spoilt(x: Any, y: Any = None, value: Tensor | None = None) -> bool:
 
 def host_random_state() -> tuple[Any, ...]:
     """Changes when Python's or NumPy's global generator is drawn from."""
-    state: Any = np.random.get_state(legacy=False)["state"]
-    return random.getstate(), [
-        bytes(part) if isinstance(part, np.ndarray) else part for part in state.values()
-    ]
+    generator = np.random.mtrand.get_bit_generator()
+    if type(generator) is np.random.MT19937:  # its `state` takes longer to build than a small call
+        return random.getstate(), ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
+    return random.getstate(), pickle.dumps(generator.state)
 
 
 def refuse_random(evaluate: Callable[[], Tensor], device: torch.device) -> None:

@@ -1,5 +1,6 @@
 """A model as every call first sees it: checked, with its parameters, device and dtype."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,6 +10,23 @@ from torch import Tensor, nn
 from lipkern import arithmetic, internals
 from lipkern.data import Batch
 from lipkern.errors import UnsupportedModel
+
+
+@functools.lru_cache
+def _placement(
+    kinds: tuple[tuple[torch.device, torch.dtype], ...],
+) -> tuple[torch.device, torch.dtype | None, torch.dtype]:
+    """A model's device, its floating-point dtype if it has one, and the dtype of its results."""
+    devices, dtypes = {device for device, _ in kinds} or {torch.device("cpu")}, [dtype for _, dtype in kinds]
+    if len(devices) > 1:
+        listed = " and ".join(sorted(map(str, devices)))
+        raise ValueError(f"model must lie on one device, got parameters on {listed}. Call model.to(device).")
+    if (device := devices.pop()).type == "meta":
+        raise ValueError("model must hold values, got parameters on the meta device")
+    if any(dtype.is_complex for dtype in dtypes):
+        raise UnsupportedModel("model has complex parameters. Hold real and imaginary parts as real ones.")
+    own = next((dtype for dtype in dtypes if dtype.is_floating_point), None)
+    return device, own, torch.float64 if torch.float64 in dtypes else torch.float32
 
 
 class Subject:
@@ -22,34 +40,20 @@ class Subject:
         self.parameters: dict[str, Tensor] = {}
         self.names: dict[int, str] = {}  # of the parameters, by id
         with arithmetic.LOCK:
-            buffers = self._walk()
-        tensors = [*self.parameters.values()] or buffers
-        devices, dtypes = {t.device for t in tensors}, {t.dtype for t in tensors}
-        if len(devices) > 1:
-            listed = " and ".join(sorted(map(str, devices)))
+            self._walk()
+        tensors = [*self.parameters.values()] or [*model.buffers()]
+        kinds = {(tensor.device, tensor.dtype): None for tensor in tensors}
+        self.has_one_dtype = len(kinds) == 1
+        self.device, self.own_dtype, widest = _placement(tuple(kinds))
+        if dtype not in (None, self.own_dtype, torch.float64, widest):
             raise ValueError(
-                f"model must lie on one device, got parameters on {listed}. Call model.to(device)."
+                f"dtype must be None, torch.float64 or the model's own {self.own_dtype}, got {dtype!r}"
             )
-        self.device = devices.pop() if devices else torch.device("cpu")
-        if self.device.type == "meta":
-            raise ValueError("model must hold values, got parameters on the meta device")
-        if any(kind.is_complex for kind in dtypes):
-            raise UnsupportedModel(
-                "model has complex parameters. Hold real and imaginary parts as real ones."
-            )
-        own = next((t.dtype for t in tensors if t.dtype.is_floating_point), None)
-        if dtype not in (None, own, torch.float64) and not (
-            dtype is torch.float32 and own is not torch.float64
-        ):
-            raise ValueError(f"dtype must be None, torch.float64 or the model's own {own}, got {dtype!r}")
-        self.own_dtype = own  # None for a model with no floating-point tensors
-        self.is_widened = dtype not in (None, own)
-        self.dtype = dtype or own or torch.get_default_dtype()
-        self.result_dtype = torch.float64 if torch.float64 in (self.dtype, *dtypes) else torch.float32
+        self.is_widened = dtype not in (None, self.own_dtype)
+        self.dtype = dtype or self.own_dtype or torch.get_default_dtype()
+        self.result_dtype = torch.float64 if self.dtype is torch.float64 else widest
 
-    def _walk(self) -> list[Tensor]:
-        """Fills in the modules and parameters, and returns the buffers."""
-        buffers = []
+    def _walk(self) -> None:
         for prefix, module in self.model.named_modules():
             self.modules.append(module)
             if isinstance(module, internals.BatchNorm) and (module.training or module.running_mean is None):
@@ -65,8 +69,6 @@ class Subject:
                         )
                     self.names[id(parameter)] = name = f"{prefix}.{name}" if prefix else name
                     self.parameters[name] = parameter
-            buffers += [buffer for _, buffer in internals.own_buffers(module).items() if buffer is not None]
-        return buffers
 
     def batch(self, x: Any, y: Any = None, name: str = "x") -> Batch:
         if self.own_dtype is None and not self.is_widened and isinstance(x, Tensor) and x.is_floating_point():

@@ -1,4 +1,8 @@
-"""Checks an operator's tensors and turns them into addresses. No address crosses unchecked."""
+"""Checks an operator's tensors and turns them into addresses. No address crosses unchecked.
+
+The dispatcher has already kept sparse, nested and meta tensors away. At small sizes this file is much
+of a call's time, so a sound tensor passes one condition and the errors are worked out afterwards.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +14,7 @@ from lipkern.kernels import library
 from lipkern.kernels.network import Function, Loss
 
 _FUNCTIONS, _LOSSES = frozenset(map(int, Function)), frozenset(map(int, Loss))
+_SUM, _LABEL = int(Loss.SUM), int(Loss.LABEL)
 
 
 class Launch:
@@ -22,7 +27,7 @@ class Launch:
         if backend is None:
             raise TypeError(f"there is no native kernel for {like.dtype} on {like.device}")
         self.backend, self.dtype, self.device = backend, like.dtype, like.device
-        self.precision = library.PRECISIONS[like.dtype]
+        self.precision = library.PRECISIONS[self.dtype]
         self.context = backend.context(self.device)
         self._held: list[Tensor] = []
 
@@ -33,30 +38,30 @@ class Launch:
             raise TypeError(f"{name} must have dtype {dtype or self.dtype}, got {tensor.dtype}")
         if tensor.device != self.device:
             raise ValueError(f"{name} must be on {self.device}, got {tensor.device}")
-        if tensor.layout is not torch.strided or tensor.is_nested:
-            raise TypeError(f"{name} must be dense, got a sparse or nested tensor")
         if tensor.shape != shape:
             raise ValueError(f"{name} must have shape {shape}, got {tuple(tensor.shape)}")
         # Resizing a storage leaves its tensors' shapes as they were.
-        if tensor.is_contiguous():
-            extent = tensor.numel()
-        else:
-            extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, tensor.stride()))
-        if (
-            extent
-            and (tensor.storage_offset() + extent) * tensor.itemsize > tensor.untyped_storage().nbytes()
-        ):
+        last = tensor.storage_offset() + sum((size - 1) * step for size, step in zip(shape, tensor.stride()))
+        if tensor.numel() and (last + 1) * tensor.itemsize > tensor.untyped_storage().nbytes():
             raise ValueError(f"{name} has a storage too small for its shape {shape}")
 
     def read(
         self, name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None
     ) -> int:
+        kind = dtype or self.dtype
+        if (
+            tensor.dtype is kind
+            and tensor.shape == shape
+            and tensor.device == self.device
+            and tensor.is_contiguous()
+        ):
+            address, size = tensor.data_ptr(), kind.itemsize
+            is_whole = tensor.storage_offset() * size + tensor.nbytes <= tensor.untyped_storage().nbytes()
+            if is_whole and not address % size:
+                return address
         self.check(name, tensor, shape, dtype)
-        tensor = tensor.contiguous()
-        if tensor.data_ptr() % tensor.itemsize:
-            tensor = tensor.clone()
-        self._held.append(tensor)
-        return tensor.data_ptr()
+        self._held.append(tensor.clone(memory_format=torch.contiguous_format))
+        return self._held[-1].data_ptr()
 
 
 class SweepLaunch(Launch):
@@ -70,7 +75,7 @@ class SweepLaunch(Launch):
         functions: Sequence[int],
         settings: Sequence[float],
     ) -> None:
-        super().__init__(x)
+        Launch.__init__(self, x)
         depth = len(weights)
         if not depth or len(biases) != depth or len(functions) != depth or len(settings) != 3 * depth:
             raise ValueError(
@@ -79,29 +84,30 @@ class SweepLaunch(Launch):
             )
         if not _FUNCTIONS.issuperset(functions):
             raise ValueError(f"functions must lie in [0, {len(Function)}), got {functions}")
-        shapes = [weight.shape for weight in weights]
-        if x.ndim not in (2, 3) or any(len(shape) not in (2, 3) or 0 in shape for shape in shapes):
-            raise ValueError(
-                "x and each weight must have 2 or 3 axes, and no weight may be empty; "
-                f"got {tuple(x.shape)} and {[tuple(shape) for shape in shapes]}"
-            )
-        self.runs = runs = tuple(shapes[0][:-2])  # () or (runs,)
-        self.widths = widths = [shapes[0][-1], *(shape[-2] for shape in shapes)]
-        self.samples = x.shape[-2]
-        self.x = self.rows("x", x, (self.samples, widths[0]))
+        if x.ndim not in (2, 3) or weights[0].ndim not in (2, 3):
+            raise ValueError(f"x and the weights must have 2 or 3 axes, got {x.ndim} and {weights[0].ndim}")
+        *runs, _, width = weights[0].shape
+        self.runs, self.widths, self.samples = runs, [width], x.shape[-2]  # runs is [] or [count]
+        self.x = self.rows("x", x, (self.samples, width))
+        weight_addresses, bias_addresses = [], []
+        for weight, bias in zip(weights, biases):
+            if weight.ndim < 2 or not weight.numel():
+                raise ValueError(f"a weight must be a matrix and not empty, got shape {tuple(weight.shape)}")
+            shape = (*runs, weight.shape[-2], width)
+            weight_addresses.append(self.read("a weight", weight, shape))
+            bias_addresses.append(0 if bias is None else self.read("a bias", bias, shape[:-1]))
+            self.widths.append(width := shape[-2])
         self.chain = self.backend.module.Chain(
             self.precision,
             runs[0] if runs else 1,
-            widths,
-            [self.read("a weight", w, (*runs, o, i)) for w, i, o in zip(weights, widths, widths[1:])],
-            [0 if b is None else self.read("a bias", b, (*runs, o)) for b, o in zip(biases, widths[1:])],
+            self.widths,
+            weight_addresses,
+            bias_addresses,
             functions,
             settings,
         )
-        if not self.backend.kernels.fits(self.chain, self.context[1]):
-            raise ValueError(
-                f"a network of widths {widths} is too large for the fused {self.backend.name} kernels"
-            )
+        if self.backend.name == "cuda" and not self.backend.kernels.fits(self.chain, self.context[1]):
+            raise ValueError(f"a network of widths {self.widths} is too large for the fused CUDA sweep")
 
     def rows(
         self, name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None
@@ -109,16 +115,16 @@ class SweepLaunch(Launch):
         """The address and run stride of data that the runs share, or that each has for itself."""
         if tensor.ndim == len(shape):
             return self.read(name, tensor, shape, dtype), 0
-        return self.read(name, tensor, (*self.runs, *shape), dtype), tensor[0].numel()
+        return self.read(name, tensor, (*self.runs, *shape), dtype), tensor.shape[1:].numel()
 
     def objective(self, loss: int, target: Tensor | None, scale: float) -> tuple[int, float, tuple[int, int]]:
         if loss not in _LOSSES:
             raise ValueError(f"loss must lie in [0, {len(Loss)}), got {loss}")
-        if loss == Loss.SUM:
+        if loss == _SUM:
             return loss, scale, (0, 0)
         if target is None:
             raise ValueError(f"the loss {Loss(loss).name} needs a target, got None")
-        if loss == Loss.LABEL:
+        if loss == _LABEL:
             return loss, scale, self.rows("target", target, (self.samples,), torch.int64)
         return loss, scale, self.rows("target", target, (self.samples, self.widths[-1]))
 

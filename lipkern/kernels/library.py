@@ -21,10 +21,11 @@ _SOURCES = Path(__file__).parents[2] / "csrc"
 _REBUILD = "Run `make build` in the checkout, or `pip install .` there for another environment."
 
 
-def source_hash(folder: Path) -> str:
+def source_hash(folder: Path, with_cuda: bool) -> str:
     """As CMakeLists.txt computes it."""
     files = (path for path in folder.rglob("*") if path.suffix in (".h", ".cpp", ".cuh", ".cu"))
-    digests = sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in files)
+    built = (path for path in files if with_cuda or path.parent.name != "cuda")
+    digests = sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in built)
     return hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
@@ -33,7 +34,8 @@ def _load() -> ModuleType:
         native = importlib.import_module("lipkern._native")
     except ModuleNotFoundError as error:
         raise ImportError(f"lipkern's kernels are not built. {_REBUILD}") from error
-    if (_SOURCES / "common" / "jobs.h").exists() and native.source_hash != source_hash(_SOURCES):
+    is_checkout = (_SOURCES / "common" / "jobs.h").exists()
+    if is_checkout and native.source_hash != source_hash(_SOURCES, bool(native.cuda_build)):
         raise ImportError(
             f"lipkern's kernels were built from other sources than those in {_SOURCES}. {_REBUILD}"
         )

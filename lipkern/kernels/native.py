@@ -13,8 +13,10 @@ _OPS = torch.ops.lipkern
 
 def flat(network: Network) -> tuple[Any, ...]:
     """The network as the operators take it."""
-    functions = [int(activation.function) for activation in network.activations]
-    settings = [setting for activation in network.activations for setting in activation[1:]]
+    functions, settings = [], []
+    for function, *own in network.activations:
+        functions.append(int(function))
+        settings += own
     return network.weights, network.biases, functions, settings
 
 

@@ -115,8 +115,8 @@ def lipschitz_lower(
             break
     if not found.is_confirmed and not path.is_true_derivative:
         raise UnsupportedModel(
-            f"autograd gives a slope of {found.value:.6g} where a difference quotient gives {found.quotient:.6g}, "
-            "so the backward pass is not the model's derivative. Remove the detach, gradient hook or custom "
-            "backward pass."
+            f"autograd gives a slope of {found.value:.6g} where a difference quotient gives "
+            f"{found.quotient:.6g}, so the backward pass is not the model's derivative. "
+            "Remove the detach, gradient hook or custom backward pass."
         )
     return LowerBound(found.value, point)

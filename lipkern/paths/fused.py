@@ -1,6 +1,5 @@
 """An MLP, through the kernels."""
 
-import copy
 import math
 
 import torch
@@ -21,7 +20,9 @@ from lipkern.paths.path import Explanation, Pairing, Path
 class FusedPath(Path):
     def __init__(self, subject: Subject, chain: Chain) -> None:
         self.subject, self.chain, self.network = subject, chain, chain.network
-        self.engine = kernels.engine_for(chain.network)
+        if subject.own_dtype is not subject.result_dtype:
+            self.network = chain.network.to(subject.result_dtype)
+        self.engine = kernels.engine_for(self.network)
 
     def rows(self, batch: Batch) -> Tensor:
         """The inputs as [N, D], in the precision of the kernels."""
@@ -63,12 +64,12 @@ class FusedPath(Path):
         """A chain has no random step."""
 
     def default_chunk(self, batch: Batch) -> int:
-        inputs, outputs = self.network.weights[0].shape[-1], self.chain.outputs
+        inputs, outputs = self.network.weights[0].shape[-1], math.prod(self.chain.output_shape)
         data = self.subject.result_dtype.itemsize * (inputs + 4 * outputs)
         return memory.samples_per_chunk(data + self.engine.working_bytes(self.network), self.subject.device)
 
     def count_outputs(self, batch: Batch) -> int:
-        return self.chain.outputs
+        return math.prod(self.chain.output_shape)
 
     def outputs(self, batch: Batch) -> Tensor:
         return self.engine.outputs(self.network, self.rows(batch))
@@ -120,9 +121,7 @@ class FusedPath(Path):
         return self.engine.input_norms(network, x, p)
 
     def in_float64(self) -> Path:
-        chain = copy.copy(self.chain)
-        chain.network = self.network.to(torch.float64)
-        return FusedPath(Subject(self.subject.model, torch.float64), chain)
+        return FusedPath(Subject(self.subject.model, torch.float64), self.chain)
 
     @property
     def is_true_derivative(self) -> bool:

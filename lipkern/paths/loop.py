@@ -36,9 +36,16 @@ class LoopPath(Path):
         guard.refuse_reentrant_checkpoints(value)
         return value.flatten()
 
+    def _loss(self, session: guard.Session, loss: LossFunction | None, x: Any, y: Any) -> Tensor:
+        value = session.run(lambda: rules.scalar_loss(loss, call_model(self.subject.model, x), y))
+        guard.refuse_reentrant_checkpoints(value)
+        return value
+
     def _jacobian(self, value: Tensor, groups: list[list[Tensor]], is_spoilt: bool) -> Tensor:
         entries = (value[index] for index in range(len(value)))  # unbinding would make each pass cost O
-        rows = torch.stack([torch.cat(_gradients(entry, groups, self.subject.result_dtype)) for entry in entries])
+        rows = torch.stack(
+            [torch.cat(_gradients(entry, groups, self.subject.result_dtype)) for entry in entries]
+        )
         return rows.fill_(math.nan) if is_spoilt else rows
 
     def sample_gradients(
@@ -47,11 +54,7 @@ class LoopPath(Path):
         """Each sample's loss, and its flat gradient for each name."""
         groups = [session.leaves(name) for name in names]
         for index in range(batch.size):
-            x, y = batch.sample(index)
-            value = session.run(
-                lambda x=x, y=y: rules.scalar_loss(loss, call_model(self.subject.model, x), y)
-            )  # type: ignore[misc]
-            guard.refuse_reentrant_checkpoints(value)
+            value = self._loss(session, loss, *batch.sample(index))
             gradients = _gradients(value, groups, self.subject.result_dtype)
             if rules.is_spoilt(*batch.sample(index), value):  # afresh: the model may have changed its copy
                 gradients = [torch.full_like(gradient, math.nan) for gradient in gradients]

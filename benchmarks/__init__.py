@@ -1,0 +1,1 @@
+"""lipkern beside plain PyTorch. `python -m benchmarks --help` lists the options."""

@@ -1,0 +1,126 @@
+"""The best that an expert gets from plain PyTorch: the rank-one trick by hand, and torch.func."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, grad, jacfwd, jacrev, vmap
+
+import lipkern
+
+Layers = list[tuple[Tensor, Tensor]]
+
+
+class Activation(NamedTuple):
+    module: Callable[[], nn.Module]
+    value: Callable[[Tensor], Tensor]
+    slope: Callable[[Tensor, Tensor], Tensor]  # from the pre-activation and the value
+
+
+def _cosine(s: float) -> Activation:
+    return Activation(
+        lambda: lipkern.nn.Cos(s), lambda a: torch.cos(s * a), lambda a, z: -s * torch.sin(s * a)
+    )
+
+
+ACTIVATIONS = {
+    "tanh": Activation(nn.Tanh, torch.tanh, lambda a, z: 1 - z * z),
+    "relu": Activation(nn.ReLU, torch.relu, lambda a, z: (a > 0).to(a.dtype)),
+    "sin": Activation(lipkern.nn.Sin, torch.sin, lambda a, z: torch.cos(a)),
+    "cos5": _cosine(5.0),
+    "cos30": _cosine(30.0),
+}
+
+
+def layers_of(model: nn.Sequential) -> Layers:
+    return [(m.weight.detach(), m.bias.detach()) for m in model if isinstance(m, nn.Linear)]
+
+
+def sweep(
+    layers: Layers, activation: Activation, x: Tensor, y: Tensor | None = None
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Each layer's inputs and backward signals; the seed is that of the summed squares, or 1 without y."""
+    inputs, slopes = [x], []
+    for weight, bias in layers[:-1]:
+        a = torch.addmm(bias, inputs[-1], weight.T)
+        inputs.append(activation.value(a))
+        slopes.append(activation.slope(a, inputs[-1]))
+    weight, bias = layers[-1]
+    signals = [torch.ones_like(x[:, :1]) if y is None else 2 * (torch.addmm(bias, inputs[-1], weight.T) - y)]
+    for (weight, _), slope in zip(layers[:0:-1], slopes[::-1]):
+        signals.insert(0, (signals[0] @ weight) * slope)
+    return inputs, signals
+
+
+def norms(layers: Layers, activation: Activation, x: Tensor, y: Tensor) -> Tensor:
+    columns = []
+    for a, g in zip(*sweep(layers, activation, x, y)):
+        signal = torch.linalg.vector_norm(g, dim=1)
+        columns += [signal * torch.linalg.vector_norm(a, dim=1), signal]
+    return torch.stack(columns, 1)
+
+
+def ntk(layers: Layers, activation: Activation, x: Tensor, y: Tensor) -> Tensor:
+    kernel = None
+    for a, g in zip(*sweep(layers, activation, x)):
+        inputs, signals = (a @ a.T).add_(1), g @ g.T
+        kernel = inputs.mul_(signals) if kernel is None else kernel.addcmul_(inputs, signals)
+    return kernel
+
+
+def lip(layers: Layers, activation: Activation, x: Tensor, y: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(sweep(layers, activation, x)[1][0] @ layers[0][0], dim=1).max()
+
+
+def spectral_norms(matrices: Tensor) -> Tensor:
+    """By eigenvalues on a CPU; on a GPU, where batched eigvalsh is slow, by repeated squaring."""
+    if min(matrices.shape[1:]) == 1:
+        return matrices.norm(dim=(1, 2))
+    gram = matrices.mT @ matrices
+    if not gram.is_cuda:
+        return torch.linalg.eigvalsh(gram)[:, -1].sqrt()
+    log_norm = 0
+    for k in range(12):
+        size = gram.norm(dim=(1, 2), keepdim=True)
+        log_norm = log_norm + size.log() / 2**k
+        gram = gram / size
+        gram = gram @ gram
+    return (log_norm / 2).exp().flatten()
+
+
+def features(layers: Layers, activation: Activation, x: Tensor, y: Tensor) -> Tensor:
+    """The largest Jacobian norm of a network whose last layer is activated too."""
+    z, jacobian = x, None
+    for weight, bias in layers:
+        a = torch.addmm(bias, z, weight.T)
+        z = activation.value(a)
+        jacobian = activation.slope(a, z)[:, :, None] * (weight if jacobian is None else weight @ jacobian)
+    return spectral_norms(jacobian).max()
+
+
+BY_HAND = {"norms": norms, "ntk": ntk, "lip": lip, "features": features}
+
+
+def with_func(job: str, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    """As PyTorch's tutorials do it."""
+    parameters = {name: parameter.detach() for name, parameter in model.named_parameters()}
+
+    def output(parameters: dict[str, Tensor], sample: Tensor) -> Tensor:
+        return functional_call(model, parameters, (sample[None],))[0]
+
+    def sample_norms(sample: Tensor, target: Tensor) -> Tensor:
+        gradients = grad(lambda p: (output(p, sample) - target).square().sum())(parameters)
+        return torch.stack([gradient.norm() for gradient in gradients.values()])
+
+    if job == "norms":
+        return vmap(sample_norms, chunk_size=max(1, 2**28 // sum(p.numel() for p in parameters.values())))(
+            x, y
+        )
+    if job == "ntk":
+        jacobians = vmap(jacrev(output), (None, 0))(parameters, x)
+        return sum(jacobian.flatten(1) @ jacobian.flatten(1).T for jacobian in jacobians.values())
+    if job == "lip":
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(model(x).sum(), x)[0].norm(dim=1).max()
+    return torch.linalg.matrix_norm(vmap(jacfwd(output, 1), (None, 0))(parameters, x), 2).max()

@@ -1,0 +1,59 @@
+"""The command line."""
+
+import argparse
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+import lipkern
+from lipkern import demo
+from lipkern.extras import MissingExtra
+
+
+def _devices() -> list[torch.device]:
+    return [torch.device("cpu"), *(torch.device("cuda", index) for index in range(torch.cuda.device_count()))]
+
+
+def _device(name: str) -> torch.device:
+    known = {str(device): device for device in _devices()}
+    if (device := known.get("cuda:0" if name == "cuda" else name)) is None:
+        raise argparse.ArgumentTypeError(f"{name!r} is not among this machine's devices: {', '.join(known)}")
+    return device
+
+
+def _doctor(_: argparse.Namespace) -> None:
+    lipkern.show_config()
+    print()
+    for device in _devices():
+        for dtype in (torch.float32, torch.float64):
+            model = nn.Sequential(nn.Linear(2, 16), nn.Tanh(), nn.Linear(16, 2)).to(device, dtype)
+            x = torch.randn(20, 2)
+            for job in ("grad_norms", "empirical_ntk", "jacobian_norms"):
+                ours, exact = (getattr(library, job)(model, x) for library in (lipkern, lipkern.reference))
+                if not (ours - exact).abs().max() <= 100 * torch.finfo(dtype).eps * exact.abs().max():
+                    raise SystemExit(f"{job} disagrees with the reference for {dtype} on {device}")
+            backend = lipkern.explain(model, x).backend
+            print(f"A {dtype} MLP on {device} runs on {backend}, and agrees with the reference.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m lipkern", description=lipkern.__doc__)
+    commands = parser.add_subparsers(required=True, metavar="command")
+    showing = commands.add_parser("demo", help="run the three jobs on a digits classifier")
+    showing.add_argument("--device", type=_device, default="cuda" if torch.cuda.is_available() else "cpu")
+    showing.set_defaults(run=lambda options: demo.run(options.device))
+    commands.add_parser("doctor", help="say what was built and what will run").set_defaults(run=_doctor)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = _parser().parse_args(arguments)
+    try:
+        options.run(options)
+    except MissingExtra as error:
+        raise SystemExit(str(error)) from None
+
+
+if __name__ == "__main__":
+    main()
