@@ -93,6 +93,10 @@ struct FloatObjective {
   Rows target;
 };
 
+inline FloatObjective float_objective(const Objective& objective) {
+  return {objective.loss, float(objective.scale), objective.target};
+}
+
 // Replaces the outputs in the group's spare strip by the gradient of the loss, and returns the loss.
 __device__ inline PerRow<float> warp_stashed_loss(const FloatObjective& objective, const Group& group,
                                                   int width) {

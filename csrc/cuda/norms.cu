@@ -51,9 +51,7 @@ __global__ void __launch_bounds__(32 * max_warps(T), 1)
 void norms(const NormsJob& job, const Context& context) {
   const int64_t outputs = job.chain.layers[job.chain.depth - 1].out;
   const SweepPlan plan = plan_sweep(job.chain, job.samples, job.x, {true, outputs}, context);
-  NormsArguments arguments{{job.objective.loss, float(job.objective.scale), job.objective.target},
-                           0,
-                           static_cast<float*>(job.norms),
+  NormsArguments arguments{float_objective(job.objective), 0, static_cast<float*>(job.norms),
                            static_cast<float*>(job.losses)};
   for (int row = 0; row < 2 * job.chain.depth; ++row)
     arguments.counted |= uint64_t(job.counted[row] != 0) << row;

@@ -56,7 +56,6 @@ dim3 grid_for(const ptx::Device& device, int64_t runs, int64_t samples) {
 
 // Stashes stay in shared memory unless that would cost more than a quarter of the warps.
 void place_stashes(SweepPlan& plan, const ptx::Device& device, const Context& context) {
-  plan.warps = max_warps(plan.tiles);
   plan.shared_bytes = plan.sweep.stashes_offset;
   const int vectors = plan.sweep.stash_tiles * Stash::kTileVectors, bytes = vectors * int(sizeof(float4));
   if (bytes == 0) return;
@@ -76,7 +75,8 @@ bool fits(const Chain& chain, int device) {
   return lay_out_on(ptx::describe_device(device), chain).has_value();
 }
 
-SweepPlan plan_sweep(const Chain& chain, int64_t samples, Rows x, StashNeeds needs, const Context& context) {
+SweepPlan plan_sweep(const Chain& chain, int64_t samples, Rows x, StashNeeds needs, const Context& context,
+                     int (*most_warps)(int tiles)) {
   const ptx::Device device = ptx::describe_device(context.device);
   std::optional<SweepPlan> plan = lay_out_on(device, chain);
   if (!plan)
@@ -89,8 +89,10 @@ SweepPlan plan_sweep(const Chain& chain, int64_t samples, Rows x, StashNeeds nee
   sweep.x = static_cast<const float*>(x.data);
   sweep.x_run_stride = x.run_stride;
   if (!needs.slopes) sweep.slope_tiles = 0;
-  sweep.stash_tiles =
+  sweep.first_extra_tile =
       sweep.slope_tiles + (needs.spare_width ? tiles_for(int(needs.spare_width), plan->tiles) : 0);
+  sweep.stash_tiles = sweep.first_extra_tile + needs.extra_tiles;
+  plan->warps = most_warps(plan->tiles);
   plan->grid = grid_for(device, chain.runs, samples);
   place_stashes(*plan, device, context);
   return *plan;

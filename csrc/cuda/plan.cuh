@@ -41,7 +41,7 @@ struct Sweep {
   int64_t x_run_stride;
   int depth;
   int tables_offset, weights_offset, stashes_offset;  // bytes into shared memory
-  int slope_tiles, stash_tiles;                       // per warp: the slopes, then the job's spare tiles
+  int slope_tiles, first_extra_tile, stash_tiles;     // per warp: the slopes, a spare strip, extra tiles
   float4* global_stashes;                             // null if they are in shared memory
   SweepLayer layers[kMaxDepth];
 
@@ -53,6 +53,7 @@ struct Sweep {
 struct StashNeeds {
   bool slopes;
   int64_t spare_width;  // of one more strip, or 0
+  int extra_tiles = 0;
 };
 
 struct SweepPlan {
@@ -63,7 +64,9 @@ struct SweepPlan {
 };
 
 // Throws std::invalid_argument unless the chain fits. The plan also serves any smaller number of samples.
-SweepPlan plan_sweep(const Chain& chain, int64_t samples, Rows x, StashNeeds needs, const Context& context);
+// `most_warps` maps T to the size of block that the kernel was compiled for, at most max_warps(T).
+SweepPlan plan_sweep(const Chain& chain, int64_t samples, Rows x, StashNeeds needs, const Context& context,
+                     int (*most_warps)(int tiles) = max_warps);
 
 template <class Arguments>
 using SweepKernel = void (*)(Sweep, Arguments);

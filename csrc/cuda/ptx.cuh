@@ -62,6 +62,13 @@ __device__ inline void ldmatrix(uint32_t (&m)[4], const uint4* row) {
                  : "memory");
 }
 
+// Transposes an 8 x 8 float16 matrix, of which each lane holds row g, columns 2 t and 2 t + 1.
+__device__ inline uint32_t movmatrix(uint32_t pair) {
+  uint32_t transposed;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(transposed) : "r"(pair));
+  return transposed;
+}
+
 // Starts a 16-byte copy from global to shared memory. A commit closes a group of copies.
 __device__ inline void copy_async(uint4* to, const uint4* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");

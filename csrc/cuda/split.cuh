@@ -6,6 +6,7 @@
 namespace lipkern::cuda {
 
 constexpr int kHi = 0, kLo = 1;
+constexpr int kLeastExponent = -126;
 
 // For exponents from -126 to 127.
 __device__ inline float power_of_two(int exponent) { return __int_as_float((exponent + 127) << 23); }
@@ -17,9 +18,19 @@ struct Scale {
   __device__ float down() const { return power_of_two(exponent); }
 };
 
+// Undoes two scales at once, given the sum of their exponents. The steps are even, since either scale or
+// their product could leave the range where the result does not.
+struct TwoSteps {
+  float first, second;
+};
+
+__device__ inline TwoSteps two_steps(int exponent) {
+  return {power_of_two(exponent / 2), power_of_two(exponent - exponent / 2)};
+}
+
 // Brings `bound` into [2^14, 2^15): hi cannot overflow, and lo underflows only 2^-39 below the bound.
 __device__ inline Scale scale_for(float bound) {
-  return {max((__float_as_int(bound) >> 23 & 0xff) - 141, -126)};
+  return {max((__float_as_int(bound) >> 23 & 0xff) - 141, kLeastExponent)};
 }
 
 __device__ inline void split_pair(float first, float second, float up, uint32_t& hi, uint32_t& lo) {

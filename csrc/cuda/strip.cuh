@@ -58,6 +58,13 @@ __device__ inline PerRow<float> warp_row_sums(PerRow<float> shares) {
   return {{warp_sum<kQuad>(shares[0]), warp_sum<kQuad>(shares[1])}};
 }
 
+// Totals a column from the shares of the eight lanes that hold it, one in each quad.
+__device__ inline float warp_column_sum(float share) {
+#pragma unroll
+  for (int step = kQuad; step < 32; step *= 2) share += __shfl_xor_sync(kAllLanes, share, step);
+  return share;
+}
+
 // The scale that suits each row's largest magnitude. A NaN spoils its row whatever the scale.
 template <int T>
 __device__ __forceinline__ PerRow<Scale> warp_scales(Tile (&strip)[T], int width) {
@@ -132,18 +139,12 @@ __device__ __forceinline__ void warp_multiply(Tile (&strip)[T], PerRow<Scale> sc
     warp_multiply_tiles<1, T, Backward>(strip, up, weights);
   else
     warp_multiply_tiles<1, 1, Backward>(strip, up, weights);
-  // Two even steps back, since either scale or their product could leave the range where the result does not.
-  PerRow<float> first, second;
-#pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    const int exponent = scales[r].exponent + weight_scale.exponent;
-    first[r] = power_of_two(exponent / 2);
-    second[r] = power_of_two(exponent - exponent / 2);
-  }
-  for_each_value(strip, to, [&](float& v, int r, int) { v = v * first[r] * second[r]; });
+  const PerRow<TwoSteps> down{{two_steps(scales[0].exponent + weight_scale.exponent),
+                               two_steps(scales[1].exponent + weight_scale.exponent)}};
+  for_each_value(strip, to, [&](float& v, int r, int) { v = v * down[r].first * down[r].second; });
 }
 
-// Tiles that a warp puts aside. A lane reads only what it wrote, so no barrier is needed.
+// Tiles that a warp puts aside. A lane needs no barrier to read what it wrote itself.
 struct Stash {
   static constexpr int kTileVectors = 2 * 32;
   float4* vectors;  // this lane's first

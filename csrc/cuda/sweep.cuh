@@ -135,26 +135,30 @@ __device__ __forceinline__ void block_load_network(Network<T> network, int64_t r
   __syncthreads();  // the weights are in place
 }
 
-__device__ inline Stash warp_stash(const Sweep& sweep) {
+__device__ inline Stash stash_of(const Sweep& sweep, int warp) {
   const int64_t block = blockIdx.y * gridDim.x + blockIdx.x,
                 vectors = sweep.stash_tiles * Stash::kTileVectors;
   float4* stashes = sweep.global_stashes
                         ? sweep.global_stashes + block * warp_count() * vectors
                         : reinterpret_cast<float4*>(ptx::shared_memory() + sweep.stashes_offset);
-  return {stashes + warp_index() * vectors + lane_index()};
+  return {stashes + warp * vectors + lane_index()};
+}
+
+// The 16 samples from `first` on.
+__device__ inline Group group_at(const Sweep& sweep, int64_t run, int64_t first, Stash stash) {
+  return {run, sweep.samples, first + lane_index() / kQuad, stash, stash.from(sweep.slope_tiles)};
 }
 
 // Calls body(network, group) on each warp, for each of its groups in each of this block's runs.
 template <int T, class Body>
 __device__ __forceinline__ void block_sweep(const Sweep& sweep, Body body) {
   const Network<T> network{sweep};
-  const Stash stash = warp_stash(sweep);
+  const Stash stash = stash_of(sweep, warp_index());
   for (int64_t run = blockIdx.y; run < sweep.runs; run += gridDim.y) {
     block_load_network(network, run);
     for (int64_t first = kTile * (blockIdx.x + gridDim.x * warp_index()); first < sweep.samples;
          first += kTile * gridDim.x * warp_count())
-      body(network,
-           Group{run, sweep.samples, first + lane_index() / kQuad, stash, stash.from(sweep.slope_tiles)});
+      body(network, group_at(sweep, run, first, stash));
   }
 }
 

@@ -40,8 +40,8 @@ def card(**settings):
     return mock.patch.dict(os.environ, variables)
 
 
-def in_both_orders(job):
-    """`job` takes a context and returns a list of tensors."""
+def in_both_orders(job, allocations=None):
+    """`job` takes a context and returns a list of tensors. `allocations` collects the workspaces' sizes."""
     workspace = []
 
     def allocate(size):
@@ -54,6 +54,8 @@ def in_both_orders(job):
             results.append(job((1, 0, 0, allocate)))
     for first, second in zip(*results):
         assert first.numpy().tobytes() == second.numpy().tobytes(), "the order of the threads matters"
+    if allocations is not None:
+        allocations.extend(map(len, workspace))
     return results[0]
 
 
@@ -94,6 +96,19 @@ def norms(network, x, loss, y, scale=1.0, counted=None):
         return results
 
     return in_both_orders(job)
+
+
+def sums(network, x, loss, y, scale=1.0, statistics=True, allocations=None):
+    """Returns the flat gradients and, if wanted, the statistics."""
+    arguments = x.shape[1], rows(x), (list(LOSSES).index(loss), scale, rows(y))
+
+    def job(context):
+        gradients = poisoned(network.runs, sum(network.gradient_sizes))
+        totals = poisoned(network.runs, 3 * len(network.layers) + 1) if statistics else None
+        backend().sums(context, chain(network), *arguments, address(gradients), address(totals))
+        return [gradients, totals] if statistics else [gradients]
+
+    return in_both_orders(job, allocations)
 
 
 def factors(network, x):

@@ -69,6 +69,9 @@ struct Product {
   float* c;
   uint32_t a[4], b[2];
 };
+struct MatrixMove {
+  uint32_t given, received;
+};
 struct MatrixLoad {
   uint32_t* matrices;
   const uint4* row;
@@ -77,6 +80,7 @@ struct MatrixLoad {
 void barrier(void* const*);
 void shuffle(void* const* operands);
 void multiply(void* const* operands);
+void move_matrix(void* const* operands);
 void load_matrices(void* const* operands);
 void load_transposed_matrices(void* const* operands);
 
@@ -139,6 +143,12 @@ template <bool Transpose = false>
 void ldmatrix(uint32_t (&m)[4], const uint4* row) {
   emulator::MatrixLoad operands{m, row};
   emulator::execute(Transpose ? emulator::load_transposed_matrices : emulator::load_matrices, &operands);
+}
+
+inline uint32_t movmatrix(uint32_t pair) {
+  emulator::MatrixMove operands{pair, 0};
+  emulator::execute(emulator::move_matrix, &operands);
+  return operands.received;
 }
 
 void copy_async(uint4* to, const uint4* from);

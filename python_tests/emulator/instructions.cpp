@@ -107,6 +107,16 @@ void multiply(void* const* operands) {
       static_cast<Product*>(operands[lane])->c[e] = c[lane % 4 * 2 + e % 2][lane / 4 + e / 2 * 8];
 }
 
+void move_matrix(void* const* operands) {
+  const auto at = [&](int row, int column) -> uint32_t {
+    return static_cast<MatrixMove*>(operands[4 * row + column / 2])->given >> column % 2 * 16 & 0xffff;
+  };
+  for (int lane = 0; lane < 32; ++lane) {
+    const int g = lane / 4, t = lane % 4;
+    static_cast<MatrixMove*>(operands[lane])->received = at(2 * t, g) | at(2 * t + 1, g) << 16;
+  }
+}
+
 void load_matrices(void* const* operands) { load<false>(operands); }
 void load_transposed_matrices(void* const* operands) { load<true>(operands); }
 

@@ -1,6 +1,6 @@
 """Random networks, and what the sweeps should return for them, by autograd in any precision."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, pairwise
 
 import torch
@@ -53,6 +53,11 @@ class Network:
     def widths(self):
         return [self.layers[0].weight.shape[2]] + [layer.weight.shape[1] for layer in self.layers]
 
+    @property
+    def gradient_sizes(self):
+        """The parts of a flat gradient."""
+        return [size for width, out in pairwise(self.widths) for size in (out * width, out)]
+
     def trace(self, x, dtype):
         """Each layer's input and then the outputs, and each layer's W a + b; all [runs, samples, width]."""
         values, sums = [x.to(dtype).expand(self.runs, -1, -1).clone().requires_grad_()], []
@@ -65,18 +70,35 @@ class Network:
     def outputs(self, x, dtype):
         return self.trace(x, dtype)[0][-1]
 
+    def losses(self, outputs, loss, y, scale):
+        if y is not None:
+            y = (y.to(outputs.dtype) if y.is_floating_point() else y).expand(self.runs, *y.shape[1:])
+        return scale * LOSSES[loss](outputs, y)
+
     def norms(self, x, loss, y, dtype, scale=1.0, counted=None):
         """The rows of the norms, then the losses. Only the lengths are always taken in float64."""
         values, sums = self.trace(x, dtype)
-        if y is not None:
-            y = (y.to(dtype) if y.is_floating_point() else y).expand(self.runs, *y.shape[1:])
-        losses = scale * LOSSES[loss](values[-1], y)
+        losses = self.losses(values[-1], loss, y, scale)
         rows = []
         for a, g in zip(values, torch.autograd.grad(losses.sum(), sums)):
             bias = g.double().norm(dim=-1)
             rows += [a.double().norm(dim=-1) * bias, bias]
         chosen = [row for row, counts in zip(rows, counted or cycle([1])) if counts]
         return [*rows, torch.stack(chosen).norm(dim=0), losses]
+
+    def sums(self, x, loss, y, dtype, scale=1.0):
+        """The parts of the flat gradient, then the statistics. A missing bias counts as one of zeros."""
+        layers = []
+        for layer in self.layers:
+            bias = torch.zeros(layer.weight.shape[:2]) if layer.bias is None else layer.bias
+            weight, bias = (p.to(dtype, copy=True).requires_grad_() for p in (layer.weight, bias))
+            layers.append(replace(layer, weight=weight, bias=bias))
+        values, _ = Network(layers).trace(x, dtype)
+        parameters = [p for layer in layers for p in (layer.weight, layer.bias)]
+        gradients = torch.autograd.grad(self.losses(values[-1], loss, y, scale).sum(), parameters)
+        *norms, _, losses = self.norms(x, loss, y, dtype, scale)
+        caps = [a.double().norm(dim=-1) * norms[-1] for a in values[:-1]]
+        return [g.flatten(1) for g in gradients] + [row.sum(1) for row in (*norms, *caps, losses)]
 
     def factors(self, x, dtype):
         values, sums = self.trace(x, dtype)
