@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import contest, jobs, measure, report
+from benchmarks import contest, jobs, measure, report, training
 
-CONTESTS = jobs.CONTESTS
+CONTESTS = jobs.CONTESTS | training.CONTESTS
 FORMAT_VERSION = 1
 
 

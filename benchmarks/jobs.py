@@ -69,11 +69,24 @@ def _flops(job: str, widths: tuple[int, ...], samples: int) -> float | None:
     return 2 * samples * (forward + backward + gram)
 
 
+def _clear_of_kinks(layers: rivals.Layers, x: Tensor) -> Tensor:
+    """Within rounding of a ReLU's kink, either gate is a right answer."""
+    clear = torch.ones_like(x[:, 0], dtype=torch.bool)
+    for weight, bias in layers[:-1]:
+        x = torch.addmm(bias, x, weight.T)
+        clear &= x.abs().amin(1) > 1e-5
+        x = x.relu()
+    return clear
+
+
 def _check(workload: Workload, model: nn.Sequential, x: Tensor, y: Tensor) -> float:
     job, layers = workload.job, rivals.layers_of(model)
     by_hand = functools.partial(rivals.BY_HAND[job], activation=rivals.ACTIVATIONS[workload.activation])
     count = 50 if job == "features" else 1019  # ragged in tiles and in blocks
     x, y = x[:count], y[:count]
+    if workload.activation == "relu":
+        clear = _clear_of_kinks(layers, x)
+        x, y = x[clear], y[clear]
     ours = public_call(lipkern, job, model, x, y)
     exact = by_hand([(w.double(), b.double()) for w, b in layers], x=x.double(), y=y.double())
     ours = torch.stack(list(ours.values()), 1) if job == "norms" else ours

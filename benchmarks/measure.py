@@ -48,8 +48,16 @@ def seconds(call: Call, device: str) -> float:
     return time.perf_counter() - start
 
 
+def wake_cores() -> None:
+    """A scheduler may keep the threads of a quiet process on one core, so be busy for a moment."""
+    matrix, start = torch.ones(512, 512), time.perf_counter()
+    while time.perf_counter() - start < 1:
+        matrix @ matrix
+
+
 def race(calls: dict[str, Call], device: str, rounds: int) -> dict[str, Timing]:
     """The calls take turns, so that a slow spell of the machine falls on all of them."""
+    wake_cores()
     medians: dict[str, list[float]] = {label: [] for label in calls}
     for label in [*calls] * rounds:
         if medians[label] and medians[label][0] > _LONG:

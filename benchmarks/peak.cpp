@@ -34,7 +34,7 @@ void spin() {
 int main(int, char** arguments) {
   const int count = std::atoi(arguments[1]);
   double best = 0;
-  for (int round = 0; round < 25; ++round) {
+  for (int round = 0; round < 60; ++round) {
     const auto start = std::chrono::steady_clock::now();
     std::vector<std::thread> threads;
     for (int i = 0; i < count; ++i) threads.emplace_back(spin);

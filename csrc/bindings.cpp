@@ -114,6 +114,12 @@ void bind_sweeps(py::class_<Backend>& backend) {
     run(self.norms,
         {chain, samples, rows(x), objective(goal), counted.data(), pointer(norms), pointer(losses)}, context);
   });
+  backend.def("sums", [](const Backend& self, const ContextArgument& context, const OwnedChain& chain,
+                         int64_t samples, RowsArgument x, const ObjectiveArgument& goal, Address gradients,
+                         Address statistics) {
+    run(self.sums, {chain, samples, rows(x), objective(goal), pointer(gradients), pointer(statistics)},
+        context);
+  });
   backend.def("factors", [](const Backend& self, const ContextArgument& context, const OwnedChain& chain,
                             int64_t samples, RowsArgument x, const std::vector<Address>& inputs,
                             const std::vector<Address>& signals) {

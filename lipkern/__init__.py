@@ -5,7 +5,7 @@ import pkgutil
 # In a checkout this folder hides the installed one, which holds the native module.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from lipkern import nn, reference
+from lipkern import nn, rates, reference
 from lipkern.diagnostics import explain, show_config
 from lipkern.errors import UnsupportedModel
 from lipkern.lipschitz.domains import Box
@@ -13,17 +13,24 @@ from lipkern.lipschitz.jacobians import jacobian_norms
 from lipkern.lipschitz.lower import lipschitz_lower
 from lipkern.norms import grad_norms, parameter_grad_norms
 from lipkern.ntk.dense import empirical_ntk
+from lipkern.training.fit import fit
+from lipkern.training.optimizer import LipschitzGD
+from lipkern.training.structure import project_
 
 __all__ = [
     "Box",
+    "LipschitzGD",
     "UnsupportedModel",
     "empirical_ntk",
     "explain",
+    "fit",
     "grad_norms",
     "jacobian_norms",
     "lipschitz_lower",
     "nn",
     "parameter_grad_norms",
+    "project_",
+    "rates",
     "reference",
     "show_config",
 ]

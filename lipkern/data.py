@@ -126,6 +126,10 @@ class Batch:
         arrays = arrays_in(x)
         return arrays[0] if len(arrays) == 1 and as_tensor(arrays[0][:0]).is_floating_point() else None
 
+    def sample_shape(self) -> tuple[int, ...] | None:
+        """That of one sample of the single input."""
+        return None if (single := self.single_input()) is None else tuple(single.shape[1:])
+
     def _is_ready(self, value: Any) -> bool:
         return (
             type(value) is Tensor
@@ -150,9 +154,6 @@ def checked_chunk_size(chunk_size: Any) -> int | None:
 
 def check_alike(one: Batch, other: Batch) -> None:
     """Refuses two batches of single tensors whose samples differ in shape."""
-    first, second = one.single_input(), other.single_input()
-    if first is not None and (second is None or first.shape[1:] != second.shape[1:]):
-        came = "no floating-point tensor" if second is None else tuple(second.shape[1:])
-        raise ValueError(
-            f"{other.name} must hold samples of shape {tuple(first.shape[1:])}, like {one.name}, got {came}"
-        )
+    if (shape := one.sample_shape()) is not None and other.sample_shape() != shape:
+        came = other.sample_shape() or "no floating-point tensor"
+        raise ValueError(f"{other.name} must hold samples of shape {shape}, like {one.name}, got {came}")

@@ -33,6 +33,12 @@ def finite_number(name: str, value: Any) -> float:
     return number
 
 
+def positive_number(name: str, value: Any) -> float:
+    if (number := finite_number(name, value)) <= 0:
+        raise ValueError(f"{name} must be positive, got {number}")
+    return number
+
+
 def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
     if not isinstance(value, str | numbers.Real) or isinstance(value, bool) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")

@@ -3,6 +3,8 @@
 import doctest
 import importlib
 import re
+import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -30,3 +32,14 @@ def test_pages(page, tmp_path, monkeypatch):
 def test_docstrings(name):
     failed, attempted = doctest.testmod(importlib.import_module(name))
     assert attempted and not failed
+
+
+SMALL = {"train_to_a_target": ["--epochs", "5"]}
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda script: script.stem)
+def test_examples(script, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [str(script), *SMALL.get(script.stem, [])])
+    runpy.run_path(str(script), run_name="__main__")
+    assert capsys.readouterr().out

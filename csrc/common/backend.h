@@ -19,6 +19,7 @@ struct Backend {
   bool (*fits)(const Chain&, int device);
   void (*outputs)(const OutputsJob&, const Context&);
   void (*norms)(const NormsJob&, const Context&);
+  void (*sums)(const SumsJob&, const Context&);
   void (*factors)(const FactorsJob&, const Context&);
   void (*input_norms)(const InputNormsJob&, const Context&);
   void (*gram)(const GramJob&, const Context&);

@@ -36,6 +36,19 @@ struct FactorsJob {
   void* const* signals;  // [depth] of [samples, outputs, out]; the last is diagonal: [samples, outputs]
 };
 
+// Sums over the samples, in a fixed order. A flat gradient holds each layer's weight [out, in] and then
+// its bias [out], with room for the bias also where the layer has none.
+struct SumsJob {
+  Chain chain;
+  int64_t samples;
+  Rows x;
+  Objective objective;
+  void* gradients;  // [runs, flat]
+  // [runs, 3 depth + 1], or null if not wanted: the gradient norms of each weight then its bias; for each
+  // layer, the norm of its input times that of the last layer's signal; and the loss.
+  void* statistics;
+};
+
 enum class Norm : int { kOne, kTwo, kInfinity };
 
 // The operator norm of each sample's input Jacobian, and the largest of them.

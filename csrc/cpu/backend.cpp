@@ -2,6 +2,7 @@
 #include "cpu/gradients.h"
 #include "cpu/gram.h"
 #include "cpu/input_norms.h"
+#include "cpu/sums.h"
 
 namespace lipkern::LIPKERN_ISA {
 namespace {
@@ -24,6 +25,7 @@ const Backend kBackend = {
     fits,
     sweep_job<OutputsJob>,
     sweep_job<NormsJob>,
+    sweep_job<SumsJob>,
     sweep_job<FactorsJob>,
     sweep_job<InputNormsJob>,
     matrix_job<GramJob>,

@@ -75,6 +75,7 @@ class Chain(NamedTuple):
     network: Network
     names: list[str | None]  # of each layer's weight, then its bias; None for what is no parameter
     output_shape: tuple[int, ...]
+    transposed: frozenset[str | None] = frozenset()  # the weights that the model holds as [in, out]
     shares_activations: bool = False  # whether a loss could find them among the model's attributes
 
 
@@ -85,7 +86,7 @@ def _name_of(tensor: Tensor | None, subject: Subject) -> str | None:
     if not is_plain or tensor.dtype is not subject.own_dtype or tensor.device != subject.device:
         raise Declined("a weight is not a dense tensor of the model's dtype and device")
     if not tensor.requires_grad:
-        return None
+        return subject.names.get(id(tensor))
     if (name := subject.names.get(id(tensor))) is None:
         raise Declined("a weight is computed, or is no parameter of the model")
     if internals.has_gradient_hooks(tensor):
@@ -102,4 +103,7 @@ def finished(prefix: Prefix, output_shape: tuple[int, ...], subject: Subject) ->
         raise Declined(f"the parameter {max(named, key=named.count)!r} is used more than once")
     weights = [layer.weight.detach().T.contiguous() if layer.transposed else layer.weight for layer in layers]
     biases = [bias if bias is None or bias.ndim == 1 else bias.detach()[0] for _, bias, _, _ in layers]
-    return Chain(Network(weights, biases, [layer.activation for layer in layers]), names, output_shape)
+    transposed = frozenset(name for name, layer in zip(names[::2], layers) if layer.transposed)
+    return Chain(
+        Network(weights, biases, [layer.activation for layer in layers]), names, output_shape, transposed
+    )

@@ -234,5 +234,3 @@ def find_mlp(subject: Subject, batch: Batch, output: Selector | None = None) -> 
             return chain or _record(subject, batch, output)
     except Declined as reason:
         return str(reason)
-    except WrongWidth as error:
-        raise ValueError(str(error)) from None

@@ -34,6 +34,10 @@ def sweep_norms(
     return _OPS.sweep_norms.default(x, *flat(network), *objective, counted)
 
 
+def sums(network: Network, x: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
+    return _OPS.sums.default(x, *flat(network), *objective)
+
+
 def factors(network: Network, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
     inputs, signals = _OPS.factors.default(x, *flat(network))
     return [x, *inputs], signals

@@ -65,6 +65,21 @@ def _sweep_norms(*arguments: Any) -> tuple[Tensor, Tensor]:
     return norms, losses
 
 
+def _new_sums(x: Tensor, weights: list[Tensor], *_: Any) -> tuple[Tensor, Tensor]:
+    runs, flat = weights[0].shape[:-2], sum(weight.shape[-2] * (weight.shape[-1] + 1) for weight in weights)
+    return x.new_empty((*runs, flat)), x.new_empty((*runs, 3 * len(weights) + 1))
+
+
+@_operator(f"sums({_CHAIN}, {_OBJECTIVE}) -> (Tensor, Tensor)", _new_sums)
+def _sums(*arguments: Any) -> tuple[Tensor, Tensor]:
+    *chain, loss, target, scale = arguments
+    launch = SweepLaunch(*chain)
+    objective = launch.objective(loss, target, scale)
+    gradients, statistics = _new_sums(*chain)
+    launch.run("sums", objective, gradients.data_ptr(), statistics.data_ptr())
+    return (gradients, statistics) if launch.samples else (gradients.zero_(), statistics.zero_())
+
+
 def _new_factors(x: Tensor, weights: list[Tensor], *_: Any) -> tuple[list[Tensor], list[Tensor]]:
     samples, outputs = x.shape[0], weights[-1].shape[0]
     inputs = [x.new_empty(samples, weight.shape[0]) for weight in weights[:-1]]

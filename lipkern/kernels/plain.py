@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lipkern import arithmetic, memory
 from lipkern.kernels import bottleneck, layers, spectral
-from lipkern.kernels.network import Network, Objective, Term
+from lipkern.kernels.network import Loss, Network, Objective, Term
 
 
 def working_bytes(network: Network, directions: int = 1) -> int:
@@ -22,6 +22,16 @@ def outputs(network: Network, x: Tensor) -> Tensor:
         return layers.forward(network, x)[0][-1]
 
 
+def _sweep(network: Network, x: Tensor, objective: Objective) -> tuple[list[Tensor], list[Tensor], Tensor]:
+    values, slopes = layers.forward(network, x)
+    losses, gradient = layers.loss_and_gradient(objective, values[-1])
+    return values[:-1], layers.backward(network, slopes, gradient * slopes[-1]), losses
+
+
+def _block_norms(input_lengths: list[Tensor], signals: list[Tensor]) -> list[Tensor]:
+    return [row for a, g in zip(input_lengths, map(layers.lengths, signals)) for row in (a * g, g)]
+
+
 def sweep_norms(
     network: Network, x: Tensor, objective: Objective, counted: list[bool]
 ) -> tuple[Tensor, Tensor]:
@@ -30,14 +40,32 @@ def sweep_norms(
     The rows are each weight's and its bias's, then the total over the `counted` ones.
     """
     with arithmetic.plain_values(x.device):
-        values, slopes = layers.forward(network, x)
-        losses, gradient = layers.loss_and_gradient(objective, values[-1])
-        rows = []
-        for a, g in zip(values, layers.backward(network, slopes, gradient * slopes[-1])):
-            signal = layers.lengths(g)
-            rows += [signal * layers.lengths(a), signal]
+        inputs, signals, losses = _sweep(network, x, objective)
+        rows = _block_norms([*map(layers.lengths, inputs)], signals)
         kept = [row for row, counts in zip(rows, counted) if counts] or [torch.zeros_like(losses)]
         return torch.stack([*rows, layers.lengths(torch.stack(kept), 0)], -2), losses
+
+
+def sums(network: Network, x: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
+    """The flat gradient and the statistics of csrc/common/jobs.h, summed over at least one sample."""
+    step = memory.samples_per_chunk(working_bytes(network) * network.weights[0].shape[:-2].numel(), x.device)
+    axis = -1 if objective.loss == Loss.LABEL else -2
+    totals: list[Tensor] = []
+    with arithmetic.plain_values(x.device):
+        for index, chunk in enumerate(x.split(step, -2)):
+            target = (
+                None
+                if objective.target is None
+                else objective.target.narrow(axis, index * step, chunk.shape[-2])
+            )
+            inputs, signals, losses = _sweep(network, chunk, objective._replace(target=target))
+            lengths = [*map(layers.lengths, inputs)]
+            rows = _block_norms(lengths, signals)
+            flat = [part for a, g in zip(inputs, signals) for part in ((g.mT @ a).flatten(-2), g.sum(-2))]
+            statistics = torch.stack([*rows, *(a * rows[-1] for a in lengths), losses], -2).sum(-1)
+            parts = [torch.cat(flat, -1), statistics]
+            totals = [total + part for total, part in zip(totals, parts)] if index else parts
+    return totals[0], totals[1]
 
 
 def factors(network: Network, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:

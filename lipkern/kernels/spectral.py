@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lipkern.kernels import library, operators  # noqa: F401 (importing registers the operators)
-from lipkern.kernels.layers import unit_for
+from lipkern.kernels.layers import lengths, unit_for
 
 _LARGEST_IN_LANES = 160  # beyond this a worker's triangles leave the cache, and LAPACK wins
 
@@ -31,5 +31,7 @@ def operator_norms(matrices: Tensor, p: float) -> Tensor:
     """The norms from p to p of matrices [..., rows, columns]."""
     if p != 2:
         return matrices.abs().sum(-2 if p == 1 else -1).amax(-1)
+    if 1 in matrices.shape[-2:]:
+        return lengths(matrices.flatten(-2))
     wide, unit = normalised(matrices if matrices.shape[-2] <= matrices.shape[-1] else matrices.mT)
     return unit * top_eigenvalues(wide @ wide.mT).sqrt()

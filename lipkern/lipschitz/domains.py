@@ -77,10 +77,17 @@ class Box:
 class Region:
     """A box as one model sees it: with a shape, on its device, and with ends that its dtype can hold."""
 
-    def __init__(self, box: Box, model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-        self.shape = (
-            box.shape if box.shape is not None else first_layer_shape(model, "Pass Box(low, high, shape).")
-        )
+    def __init__(
+        self,
+        box: Box,
+        model: nn.Module,
+        device: torch.device,
+        dtype: torch.dtype,
+        shape: tuple[int, ...] | None = None,
+    ) -> None:
+        """`shape`, if it is known, serves a box of scalars."""
+        shape = shape if box.shape is None else box.shape
+        self.shape = first_layer_shape(model, "Pass Box(low, high, shape).") if shape is None else shape
         low, high = box.low.expand(self.shape), box.high.expand(self.shape)
         inner_low, inner_high = _rounded(low, dtype, up=True), _rounded(high, dtype, up=False)
         if not (inner_low.isfinite().all() and inner_high.isfinite().all()):
@@ -91,7 +98,9 @@ class Region:
         )
         free = (low < high).flatten()
         self.is_point = not free.any()
-        self.free = None if free.all() else free.to(device)  # the axes on which the box has width
+        self.free = (
+            None if free.all() else free.nonzero()[:, 0].to(device)
+        )  # the axes on which the box has width
 
     def points(self, count: int, seed: int) -> Iterator[Tensor]:
         """Uniform samples, in blocks."""

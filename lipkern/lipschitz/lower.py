@@ -52,10 +52,10 @@ def _off_kinks(chunks: Iterable[Tensor], region: Region | None) -> Iterator[Tens
         yield region.nearest(moved) if region else moved
 
 
-def _points_batch(subject: Subject, domain: Any) -> Batch:
+def points_batch(subject: Subject, domain: Any, name: str) -> Batch:
     if not hasattr(domain, "__array__") and not isinstance(domain, torch.utils.data.DataLoader):
-        raise TypeError(f"domain must be a Box or a tensor of points, got {type(domain).__name__}")
-    batch = subject.batch(domain, name="domain")
+        raise TypeError(f"{name} must be a Box or a tensor of points, got {type(domain).__name__}")
+    batch = subject.batch(domain, name=name)
     require_differentiable(batch)
     return batch
 
@@ -96,7 +96,9 @@ def lipschitz_lower(
             f"ascent_steps must be 0, as the bound comes from sampling alone, got {ascent_steps}"
         )
     region = Region(domain, model, subject.device, subject.dtype) if isinstance(domain, Box) else None
-    batch = subject.batch(region.low[None], name="domain") if region else _points_batch(subject, domain)
+    batch = (
+        subject.batch(region.low[None], name="domain") if region else points_batch(subject, domain, "domain")
+    )
     path = paths.choose_deterministic(subject, batch, output)
     if not batch.size or (region and region.is_point):
         return LowerBound(0.0, region.low if region else None)

@@ -14,7 +14,29 @@ from lipkern.data import Batch, arrays_in
 from lipkern.kernels import library, plain
 from lipkern.kernels.network import Network, Objective, Term
 from lipkern.paths.loop import LoopPath
-from lipkern.paths.path import Explanation, Pairing, Path
+from lipkern.paths.path import Explanation, Pairing, Path, Sums
+
+
+def restricted(network: Network, x: Tensor, free: Tensor | None) -> tuple[Network, Tensor]:
+    """The network and samples on the `free` inputs. The others, in which samples agree, join the bias."""
+    if free is None:
+        return network, x
+    (weight, *weights), (bias, *biases) = network.weights, network.biases
+    with arithmetic.plain_values(x.device):
+        shift = (x[..., :1, :].index_fill(-1, free, 0) @ weight.mT).squeeze(-2)
+        weights, biases = (
+            [weight.index_select(-1, free), *weights],
+            [shift if bias is None else bias + shift, *biases],
+        )
+    return Network(weights, biases, network.activations), x.index_select(-1, free)
+
+
+def split_flat(network: Network, flat: Tensor) -> list[Tensor]:
+    """Views of a flat gradient: each weight's, then its bias's."""
+    shapes = [shape for weight in network.weights for shape in (weight.shape[-2:], weight.shape[-2:-1])]
+    return [
+        part.unflatten(-1, shape) for part, shape in zip(flat.split([*map(math.prod, shapes)], -1), shapes)
+    ]
 
 
 class FusedPath(Path):
@@ -86,6 +108,30 @@ class FusedPath(Path):
         unused = torch.zeros_like(rows[-1]).masked_fill_(rows[-2].isnan(), math.nan)
         return [*(by_name[name] if name in by_name else unused.clone() for name in names), rows[-1] + unused]
 
+    def as_held(self, name: str, block: Tensor) -> Tensor:
+        """A weight or bias of the network, in the shape of its parameter."""
+        return (block.T if name in self.chain.transposed else block).view(self.subject.parameters[name].shape)
+
+    def by_name(self, values: Tensor, names: list[str]) -> Tensor:
+        """Picks from one value for each weight and bias; an unused parameter gets zero."""
+        found, zero = dict(zip(self.chain.names, values.unbind())), values.new_zeros(())
+        return torch.stack([found.get(name, zero) for name in names])
+
+    def gradient_sums(self, batch: Batch, loss: LossFunction | None, names: list[str]) -> Sums:
+        x = self.rows(batch)
+        if isinstance(found := self.objective(x, batch, loss), str):
+            return LoopPath(self.subject, None, found).gradient_sums(batch, loss, names)
+        flat, statistics = self.engine.sums(self.network, x, found[0])
+        blocks = dict(zip(self.chain.names, split_flat(self.network, flat)))
+        gradients = [
+            self.as_held(name, blocks[name])
+            if name in blocks
+            else x.new_zeros(self.subject.parameters[name].shape)
+            for name in names
+        ]
+        value = statistics[-1] if found[1] is None else found[1].sum()
+        return Sums(gradients, self.by_name(statistics, names), value, statistics)
+
     def kernel_terms(self, batch: Batch, names: list[str], pairing: Pairing) -> list[Term]:
         inputs, signals = self.engine.factors(self.network, self.rows(batch))
         slopes = signals[-1]
@@ -108,17 +154,7 @@ class FusedPath(Path):
     def input_norms(
         self, batch: Batch, p: float, free: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        network, x = self.network, self.rows(batch)
-        if free is not None:  # the fixed inputs are part of the first bias
-            (weight, *weights), (bias, *biases) = network.weights, network.biases
-            with arithmetic.plain_values(x.device):
-                shift = weight[:, ~free] @ x[0, ~free]
-                bias = shift if bias is None else bias + shift
-                network, x = (
-                    Network([weight[:, free], *weights], [bias, *biases], network.activations),
-                    x[:, free],
-                )
-        return self.engine.input_norms(network, x, p)
+        return self.engine.input_norms(*restricted(self.network, self.rows(batch), free), p)
 
     def in_float64(self) -> Path:
         return FusedPath(Subject(self.subject.model, torch.float64), self.chain)

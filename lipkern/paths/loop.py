@@ -14,7 +14,7 @@ from lipkern.capture.subject import Subject
 from lipkern.data import Batch, call_model, map_arrays
 from lipkern.kernels import layers, spectral
 from lipkern.kernels.network import Term
-from lipkern.paths.path import Explanation, Pairing, Path
+from lipkern.paths.path import Explanation, Pairing, Path, Sums
 
 
 def _gradients(value: Tensor, groups: list[list[Tensor]], dtype: torch.dtype) -> list[Tensor]:
@@ -25,6 +25,12 @@ def _gradients(value: Tensor, groups: list[list[Tensor]], dtype: torch.dtype) ->
     found = iter(torch.autograd.grad(value, leaves, retain_graph=True, materialize_grads=True))
     parts = ([next(found).detach().to_dense().flatten().to(dtype) for _ in group] for group in groups)
     return [sum(rest, first) for first, *rest in parts]
+
+
+def _lengths(gradients: list[Tensor]) -> Tensor:
+    return torch.stack(
+        [layers.lengths(gradient) if len(gradient) else gradient.sum() for gradient in gradients]
+    )
 
 
 class LoopPath(Path):
@@ -83,11 +89,26 @@ class LoopPath(Path):
     def gradient_norms(self, batch: Batch, loss: LossFunction | None, names: list[str]) -> list[Tensor]:
         with guard.session(self.subject) as session:
             columns = [
-                torch.stack([layers.lengths(g) if len(g) else g.sum() for g in gradients])
-                for _, gradients in self.sample_gradients(session, batch, loss, names)
+                _lengths(gradients) for _, gradients in self.sample_gradients(session, batch, loss, names)
             ]
         norms = torch.stack(columns, 1)
         return [*norms, layers.lengths(norms, 0)]
+
+    def gradient_sums(self, batch: Batch, loss: LossFunction | None, names: list[str]) -> Sums:
+        parameters, norms, values = [self.subject.parameters[name] for name in names], [], []
+        with guard.session(self.subject) as session:
+            totals = [
+                parameter.new_zeros(parameter.shape, dtype=self.subject.result_dtype)
+                for parameter in parameters
+            ]
+            for value, gradients in self.sample_gradients(session, batch, loss, names):
+                norms.append(_lengths(gradients))
+                values.append(value)
+                for total, gradient in zip(totals, gradients):
+                    total += gradient.view(total.shape)
+        return Sums(
+            totals, torch.stack(norms).sum(0), torch.stack(values).sum(dtype=self.subject.result_dtype)
+        )
 
     def kernel_terms(self, batch: Batch, names: list[str], pairing: Pairing) -> list[Term]:
         jacobians: list[Tensor] = []

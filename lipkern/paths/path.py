@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
@@ -28,6 +28,15 @@ class Explanation:
 
     def __str__(self) -> str:
         return f"{self.path} path on {self.backend}: {self.reason}"
+
+
+class Sums(NamedTuple):
+    """Sums over the samples, for the names asked for."""
+
+    gradients: list[Tensor]  # in the parameters' shapes
+    norms: Tensor  # of the per-sample gradients, [names]
+    loss: Tensor
+    statistics: Tensor | None = None  # from the fused kernel, as it gives them
 
 
 class Path(abc.ABC):
@@ -57,6 +66,9 @@ class Path(abc.ABC):
         """The norms [N] for each named parameter, and last for all of them together."""
 
     @abc.abstractmethod
+    def gradient_sums(self, batch: Batch, loss: LossFunction | None, names: list[str]) -> Sums: ...
+
+    @abc.abstractmethod
     def kernel_terms(self, batch: Batch, names: list[str], pairing: Pairing) -> list[Term]:
         """At least one term; their Gram is the NTK."""
 
@@ -74,7 +86,7 @@ class Path(abc.ABC):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The Jacobians' operator norms [N], the largest, and its index.
 
-        With `free`, a mask [D], only those inputs count, and the samples agree in the others.
+        With `free`, a list of indices, only those inputs count, and the samples agree in the others.
         """
 
     @abc.abstractmethod

@@ -26,6 +26,7 @@ def examples(device="cpu"):
     return {
         "outputs": chain,
         "sweep_norms": (*chain, int(Loss.SQUARED), new(7, 2), 0.5, [True] * 4),
+        "sums": (*chain, int(Loss.SQUARED), new(7, 2), 0.5),
         "factors": chain,
         "input_norms": (*chain, 2.0),
         "gram": ([new(7, 3)], [new(7, 2, 5)], [new(4, 3)], [new(4, 2, 5)], [1.0], True, new(1, 14, 8)),
@@ -62,7 +63,12 @@ def test_runs_equal_separate_calls(target, shared):
 
     def results(network, x, y):
         norms = engine.sweep_norms(network, x, Objective(Loss.SQUARED, y), counted)
-        return [engine.outputs(network, x), *norms, *engine.input_norms(network, x, 2.0)]
+        return [
+            engine.outputs(network, x),
+            *norms,
+            *engine.sums(network, x, Objective(Loss.SQUARED, y)),
+            *engine.input_norms(network, x, 2.0),
+        ]
 
     together = results(network, x, y)
     for run in range(3):

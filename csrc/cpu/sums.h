@@ -1,0 +1,153 @@
+// Gradients summed over the samples, with the sums of their norms: the training pass.
+//
+// A weight's gradient G^T A sums across the lanes, so each layer's input is also kept transposed, with
+// features in the lanes, and the signal is broadcast. The tiles are cut into segments whose number
+// depends on the job alone. Each has its own totals, and those are added in order, in double precision.
+#pragma once
+#include "cpu/gradients.h"
+
+namespace lipkern::LIPKERN_ISA {
+
+// Where a layer's totals lie in a segment, and its transposed input in a worker's memory, in vectors.
+struct SumPlaces {
+  int64_t weight, bias, input, flat;
+};
+
+template <class T>
+class Sums {
+ public:
+  using V = Vec<T>;
+
+  Sums(const SumsJob& job, const Context& context)
+      : job_(job),
+        context_(context),
+        depth_(job.chain.depth),
+        net_(job.chain, 1, context),
+        places_(allocate<SumPlaces>(context, depth_)) {
+    for (int64_t l = 0; l < depth_; ++l) {
+      const Layer& layer = job.chain.layers[l];
+      const int64_t groups = ceil_div(layer.in, kTile<T>);
+      places_[l] = {size_, size_ + groups * layer.out * kVectors, spare_, flat_};
+      size_ = places_[l].bias + layer.out;
+      spare_ += groups * kTile<T> * kVectors, flat_ += (layer.in + 1) * layer.out;
+    }
+    statistics_ = size_, size_ += 3 * depth_ + 1;
+  }
+
+  void run() const {
+    const int64_t runs = job_.chain.runs, tiles = ceil_div(job_.samples, kTile<T>);
+    const int64_t affordable = greater(2, kTotalsBytes / (size_ * kVectorBytes * runs));
+    const int64_t wanted = ceil_div(tiles, greater(kLeastTiles, fine_split(net_, job_.samples, 3).tiles));
+    const int64_t length = ceil_div(tiles, lesser(lesser(affordable, kMostSegments), wanted));
+    const Split split{length, ceil_div(tiles, length)};
+    V* totals = allocate<V>(context_, size_, runs * split.per_run);
+    for_each_tile(net_, job_.samples, split, spare_ / kVectors + 3 * depth_, context_,
+                  [&](const Sweep<T>& sweep, int64_t task) {
+                    if (sweep.first % (length * kTile<T>) == 0) fill(totals + task * size_, size_, V{});
+                    add_tile(sweep, totals + task * size_);
+                  });
+    const int64_t pieces = ceil_div(net_.widest, kRowsPerTask);
+    parallel_for(workers_for(context_, 16. * flat_ * runs * split.per_run), runs * depth_ * pieces,
+                 [&](int64_t task, int) {
+                   const int64_t run = task / pieces / depth_;
+                   gather(totals + run * split.per_run * size_, split.per_run, run, task / pieces % depth_,
+                          task % pieces * kRowsPerTask);
+                 });
+    for (int64_t i = 0, count = 3 * depth_ + 1; job_.statistics && i < runs * count; ++i)
+      static_cast<T*>(job_.statistics)[i] =
+          across_lanes(totals + i / count * split.per_run * size_ + statistics_ + i % count, split.per_run);
+  }
+
+ private:
+  static constexpr int64_t kTotalsBytes = 32 << 20, kMostSegments = 128, kLeastTiles = 4, kRowsPerTask = 32;
+
+  void add_tile(const Sweep<T>& sweep, V* totals) const {
+    V index[kVectors], losses[kVectors], *norms = sweep.spare + spare_,
+                                         *inputs = norms + 2 * depth_ * kVectors;
+    for (int s = 0; s < kTile<T>; ++s) elements<T>(index)[s] = s;
+    // The spare lanes of a last tile hold a sample of zeros, which has a gradient too.
+    const auto real_sum = [&](const V* column) {
+      V sum{};
+      for (int v = 0; v < kVectors; ++v) sum += index[v] < T(sweep.count) ? column[v] : V{};
+      return sum;
+    };
+    const auto on_input = [&](int64_t l, const V* input) {
+      const int64_t in = job_.chain.layers[l].in;
+      V* rows = sweep.spare + places_[l].input;
+      for (int64_t k = 0; k < in; k += kTile<T>, rows += kTile<T> * kVectors) {
+        const int64_t width = lesser(kTile<T>, in - k);
+        for (int64_t s = 0; width % kLanes<T> && s < sweep.count; ++s)
+          rows[s * kVectors + width / kLanes<T>] = V{};
+        store_panel(elements<T>(rows), kTile<T>, input + k * kVectors, sweep.count, width);
+      }
+      copy(inputs + l * kVectors, norms + 2 * l * kVectors, kVectors);
+    };
+    const auto on_signal = [&](int64_t l, const V* signal) {
+      const Layer& layer = job_.chain.layers[l];
+      for (int64_t o = 0; o < layer.out; ++o) totals[places_[l].bias + o] += real_sum(signal + o * kVectors);
+      for (int64_t k = 0; k < layer.in; k += kTile<T>) {
+        const int64_t vectors = ceil_div(lesser(kTile<T>, layer.in - k), kLanes<T>);
+        const auto add = vectors == 1 ? add_outer<1> : vectors == 2 ? add_outer<2> : add_outer<kVectors>;
+        add(totals + places_[l].weight + k / kTile<T> * layer.out * kVectors, elements<T>(signal), layer.out,
+            sweep.spare + places_[l].input + k * kVectors, sweep.count);
+      }
+    };
+    sweep_norms(sweep, job_.chain, job_.x, job_.objective, norms, losses, on_input, on_signal);
+    const V* last_signal = norms + (2 * depth_ - 1) * kVectors;
+    for (int64_t i = 0; i < depth_ * kVectors; ++i) inputs[i] *= last_signal[i % kVectors];
+    for (int64_t b = 0; b < 3 * depth_; ++b) totals[statistics_ + b] += real_sum(norms + b * kVectors);
+    totals[statistics_ + 3 * depth_] += real_sum(losses);
+  }
+
+  // total[o] += the sum over samples s of signal[o][s] * rows[s].
+  template <int Vectors>
+  static void add_outer(V* total, const T* signal, int64_t out, const V* rows, int64_t count) {
+    for (int64_t o = 0; o < out;)
+      o += with_block_rows(out - o, [&](auto height) __attribute__((always_inline)) {
+        V sum[height][Vectors] = {};
+        V* target = total + o * kVectors;
+        multiply_block<kTile<T>, 1>(sum, signal + o * kTile<T>, rows, count,
+                                    reinterpret_cast<const char*>(target));
+        LIPKERN_UNROLL
+        for (int i = 0; i < height * Vectors; ++i)
+          target[i / Vectors * kVectors + i % Vectors] += sum[i / Vectors][i % Vectors];
+      });
+  }
+
+  double across_lanes(const V* first, int64_t segments) const {
+    double sum = 0;
+    for (int64_t s = 0; s < segments; ++s)
+      for (int lane = 0; lane < kLanes<T>; ++lane) sum += first[s * size_][lane];
+    return sum;
+  }
+
+  // Adds up the segments for some rows of one layer of one run.
+  void gather(const V* totals, int64_t segments, int64_t run, int64_t l, int64_t first) const {
+    const int64_t in = job_.chain.layers[l].in, out = job_.chain.layers[l].out;
+    T* weight = static_cast<T*>(job_.gradients) + run * flat_ + places_[l].flat;
+    for (int64_t o = first; o < lesser(out, first + kRowsPerTask); ++o) {
+      for (int64_t k = 0; k < in; k += kTile<T>) {
+        double sum[kTile<T>] = {};
+        const V* piece = totals + places_[l].weight + (k / kTile<T> * out + o) * kVectors;
+        for (int64_t s = 0; s < segments; ++s)
+          for (int i = 0; i < kTile<T>; ++i) sum[i] += elements<T>(piece + s * size_)[i];
+        for (int64_t i = 0; i < lesser(kTile<T>, in - k); ++i) weight[o * in + k + i] = sum[i];
+      }
+      weight[out * in + o] = across_lanes(totals + places_[l].bias + o, segments);
+    }
+  }
+
+  const SumsJob& job_;
+  const Context& context_;
+  const int64_t depth_;
+  const PackedChain<T> net_;
+  SumPlaces* const places_;
+  int64_t size_ = 0, spare_ = 0, flat_ = 0, statistics_ = 0;
+};
+
+template <class T>
+void compute(const SumsJob& job, const Context& context) {
+  Sums<T>(job, context).run();
+}
+
+}  // namespace lipkern::LIPKERN_ISA

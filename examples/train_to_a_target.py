@@ -1,0 +1,61 @@
+"""Trains on Forrester's function with and without a target constant, and plots the bounds."""
+
+import argparse
+import copy
+
+import torch
+from matplotlib.figure import Figure
+from torch import nn
+
+import lipkern
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--epochs", type=int, default=1000)
+parser.add_argument("--target", type=float, default=150)
+parser.add_argument("--out", default="train_to_a_target.png")
+options = parser.parse_args()
+
+
+def network() -> nn.Module:
+    model = nn.Sequential(nn.Linear(1, 16), nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 1))
+    for layer in model[::2]:
+        nn.init.normal_(layer.weight, std=layer.in_features**-0.5)
+        nn.init.zeros_(layer.bias)
+    return model
+
+
+torch.manual_seed(0)
+x = torch.rand(500, 1)
+y = (6 * x - 2) ** 2 * torch.sin(12 * x - 4) + 0.3 * torch.randn_like(x)
+seeds = [network() for _ in range(5)]
+methods = {
+    "unconstrained": {},
+    "projected": {"target": options.target},
+    "shortened": {"target": options.target, "enforce": "shorten"},
+    "decay from epoch 1": {"rate": lipkern.rates.Exponential(0.03)},
+}
+
+figure = Figure(figsize=(10, 3.8), layout="constrained")
+losses, bounds = figure.subplots(1, 2)
+for name, method in methods.items():
+    history = lipkern.fit(
+        copy.deepcopy(seeds), x, y, epochs=options.epochs, lr=0.01, track=lipkern.Box(0, 1), **method
+    )
+    (line,) = losses.plot(history.loss.mean(0), label=name, linewidth=1)
+    bounds.fill_between(
+        range(options.epochs),
+        history.lower.mean(0),
+        history.upper.mean(0),
+        color=line.get_color(),
+        alpha=0.35,
+    )
+    loss, lower, upper, certificate = (column[:, -1].mean() for column in vars(history).values())
+    print(
+        f"{name:19} MSE {loss:5.1f}   lower {lower:5.0f}   upper {upper:5.0f}   certificate {certificate:5.0f}"
+    )
+bounds.axhline(options.target, color="black", linestyle=":")
+losses.set(xlabel="epoch", ylabel="training MSE", yscale="log")
+bounds.set(xlabel="epoch", ylabel="Lipschitz constant: lower to upper bound")
+losses.legend()
+figure.savefig(options.out)
+print(f"wrote {options.out}")

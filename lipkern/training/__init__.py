@@ -1,0 +1,1 @@
+"""Training whose learning-rate decay certifies a Lipschitz constant."""
