@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import contest, jobs, measure, report, training
+from benchmarks import contest, jobs, measure, operators, report, training
 
-CONTESTS = jobs.CONTESTS | training.CONTESTS
+CONTESTS = jobs.CONTESTS | training.CONTESTS | operators.CONTESTS
 FORMAT_VERSION = 1
 
 

@@ -17,6 +17,7 @@ class Contender:
     call: measure.Call
     scale: float = 1.0
     is_rival: bool = False  # whether it competes for "best rival"
+    warms_up: bool = True  # False for a call so long that a first one changes nothing
 
 
 @dataclasses.dataclass
@@ -44,8 +45,8 @@ def require_accuracy(ours: Tensor, theirs: Tensor, exact: Tensor) -> float:
 def hold(contest: Contest, device: str, rounds: int, peak_flops: float) -> dict[str, Any]:
     error, entries = contest.check(), {}
     for label, contender in contest.contenders.items():
-        if contender.is_rival or label == "lipkern":
-            contender.call()  # compiles and warms up
+        if contender.warms_up:
+            contender.call()
         entries[label] = {"peak_bytes": measure.peak_bytes(contender.call, device), "scale": contender.scale}
     calls = {label: contender.call for label, contender in contest.contenders.items()}
     for label, timing in measure.race(calls, device, rounds).items():

@@ -118,11 +118,11 @@ def contest(workload: Workload, device: str) -> Contest:
     held = widths[0] * widths[-1] * 16 if job == "features" else sum(p.numel() for p in model.parameters())
     part = samples if job == "lip" else min(samples, _JACOBIAN_ELEMENTS // held)
     contenders["torch.func"] = Contender(
-        lambda: rivals.with_func(job, model, x[:part], y[:part]), samples / part
+        lambda: rivals.with_func(job, model, x[:part], y[:part]), samples / part, warms_up=False
     )
     few = 1 if job == "features" else min(part // 2, 200)
     contenders["reference"] = Contender(
-        lambda: public_call(lipkern.reference, job, model, x[:few], y[:few]), samples / few
+        lambda: public_call(lipkern.reference, job, model, x[:few], y[:few]), samples / few, warms_up=False
     )
     check = functools.partial(_check, workload, model, x, y)
     return Contest(describe(widths, name, samples), contenders, check, _flops(job, widths, samples))

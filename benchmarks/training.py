@@ -99,7 +99,7 @@ def contest(widths: tuple[int, ...], samples: int, device: str) -> Contest:
         return require_accuracy(*(torch.cat([weight.flatten() for weight, _ in stack]) for stack in results))
 
     contenders = {
-        "lipkern": Contender(ours),
+        "lipkern": Contender(ours, warms_up=False),
         "batched": Contender(batched, EPOCHS / _RIVAL_EPOCHS, is_rival=True),
         "torch.func": Contender(one_seed_at_a_time, SEEDS * EPOCHS),
     }
@@ -134,7 +134,7 @@ def one_step(device: str, samples: int = 2**16) -> Contest:
             *(torch.cat([p.grad.flatten() for p in m.parameters()]) for m in (model, *copies))
         )
 
-    contenders = {"lipkern": Contender(ours), "plain SGD": Contender(theirs, is_rival=True)}
+    contenders = {"lipkern": Contender(ours, warms_up=False), "plain SGD": Contender(theirs, is_rival=True)}
     return Contest(jobs.describe(widths, "tanh", samples), contenders, check, 2 * samples * (3 * 8384 - 128))
 
 

@@ -120,6 +120,10 @@ void bind_sweeps(py::class_<Backend>& backend) {
     run(self.sums, {chain, samples, rows(x), objective(goal), pointer(gradients), pointer(statistics)},
         context);
   });
+  backend.def("tangents", [](const Backend& self, const ContextArgument& context, const OwnedChain& chain,
+                             int64_t samples, RowsArgument x, Address direction, Address tangents) {
+    run(self.tangents, {chain, samples, rows(x), pointer(direction), pointer(tangents)}, context);
+  });
   backend.def("factors", [](const Backend& self, const ContextArgument& context, const OwnedChain& chain,
                             int64_t samples, RowsArgument x, const std::vector<Address>& inputs,
                             const std::vector<Address>& signals) {

@@ -51,7 +51,7 @@ for name, method in methods.items():
     )
     loss, lower, upper, certificate = (column[:, -1].mean() for column in vars(history).values())
     print(
-        f"{name:19} MSE {loss:5.1f}   lower {lower:5.0f}   upper {upper:5.0f}   certificate {certificate:5.0f}"
+        f"{name:19} MSE {loss:5.1f}  lower {lower:5.0f}  upper {upper:5.0f}  certificate {certificate:5.0f}"
     )
 bounds.axhline(options.target, color="black", linestyle=":")
 losses.set(xlabel="epoch", ylabel="training MSE", yscale="log")

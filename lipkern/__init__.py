@@ -13,6 +13,8 @@ from lipkern.lipschitz.jacobians import jacobian_norms
 from lipkern.lipschitz.lower import lipschitz_lower
 from lipkern.norms import grad_norms, parameter_grad_norms
 from lipkern.ntk.dense import empirical_ntk
+from lipkern.ntk.operator import NTKOperator
+from lipkern.ntk.spectrum import ntk_spectrum
 from lipkern.training.fit import fit
 from lipkern.training.optimizer import LipschitzGD
 from lipkern.training.structure import project_
@@ -20,6 +22,7 @@ from lipkern.training.structure import project_
 __all__ = [
     "Box",
     "LipschitzGD",
+    "NTKOperator",
     "UnsupportedModel",
     "empirical_ntk",
     "explain",
@@ -28,6 +31,7 @@ __all__ = [
     "jacobian_norms",
     "lipschitz_lower",
     "nn",
+    "ntk_spectrum",
     "parameter_grad_norms",
     "project_",
     "rates",

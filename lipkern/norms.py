@@ -13,7 +13,7 @@ from lipkern.data import checked_chunk_size
 
 
 def _norms(
-    model: nn.Module,
+    subject: Subject,
     x: Any,
     y: Any,
     loss: LossFunction | None,
@@ -22,7 +22,6 @@ def _norms(
     wanted: slice,
 ) -> tuple[list[str], list[Tensor]]:
     """The names, and the `wanted` ones among the norms for each name followed by the total."""
-    subject = Subject(model)
     names, batch, chunk_size = (
         subject.trainable(parameters),
         subject.batch(x, y),
@@ -50,6 +49,7 @@ def grad_norms(
     y: Any = None,
     loss: LossFunction | None = None,
     *,
+    dtype: torch.dtype | None = None,
     parameters: Iterable[str] | None = None,
     chunk_size: int | None = None,
 ) -> Tensor:
@@ -61,6 +61,7 @@ def grad_norms(
     Args:
         x, y: Tensors or arrays with N rows, or tuples, lists or mappings of them.
         loss: ``(output, target) -> scalar``. None sums the outputs.
+        dtype: `torch.float64` computes in double precision, whatever the model's dtype.
         parameters: The names of the parameters to keep.
         chunk_size: Samples at a time. The default bounds memory by itself.
 
@@ -68,7 +69,7 @@ def grad_norms(
     >>> grad_norms(model, torch.tensor([[3.0, 4.0], [0.0, 2.0]]))
     tensor([5., 2.])
     """
-    return _norms(model, x, y, loss, parameters, chunk_size, slice(-1, None))[1][0]
+    return _norms(Subject(model, dtype), x, y, loss, parameters, chunk_size, slice(-1, None))[1][0]
 
 
 def parameter_grad_norms(
@@ -77,6 +78,7 @@ def parameter_grad_norms(
     y: Any = None,
     loss: LossFunction | None = None,
     *,
+    dtype: torch.dtype | None = None,
     parameters: Iterable[str] | None = None,
     chunk_size: int | None = None,
 ) -> dict[str, Tensor]:
@@ -85,4 +87,4 @@ def parameter_grad_norms(
     >>> parameter_grad_norms(nn.Linear(2, 1), torch.tensor([[3.0, 4.0]]))
     {'weight': tensor([5.]), 'bias': tensor([1.])}
     """
-    return dict(zip(*_norms(model, x, y, loss, parameters, chunk_size, slice(-1))))
+    return dict(zip(*_norms(Subject(model, dtype), x, y, loss, parameters, chunk_size, slice(-1))))

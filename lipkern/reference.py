@@ -17,7 +17,8 @@ from lipkern.capture.subject import Subject
 from lipkern.data import Batch, arrays_in, call_model, checked_chunk_size, map_arrays
 from lipkern.errors import one_of, optional_callable
 from lipkern.lipschitz.jacobians import checked_p, require_differentiable
-from lipkern.ntk.dense import FORMS, form_shape
+from lipkern.ntk.dense import checked_out
+from lipkern.ntk.tiles import FORMS, form_shape
 
 __all__ = ["empirical_ntk", "grad_norms", "jacobian_norms", "parameter_grad_norms"]
 
@@ -37,9 +38,9 @@ def _derivatives(scalar: Tensor, leaves: list[Tensor], dtype: torch.dtype) -> li
 
 
 def _parameter_derivatives(scalar: Tensor, session: guard.Session, names: list[str]) -> list[Tensor]:
-    leaves = [leaf for name in names for leaf in session.leaves(name)]
-    flat, each = _derivatives(scalar, leaves, session.subject.result_dtype), len(leaves) // len(names)
-    return [torch.stack(flat[start : start + each]).sum(0) for start in range(0, len(flat), each)]
+    groups, kind = [session.leaves(name) for name in names], session.subject.result_dtype
+    flat = iter(_derivatives(scalar, [leaf for group in groups for leaf in group], kind))
+    return [torch.stack([next(flat) for _ in group]).sum(0) for group in groups]
 
 
 def _entries(values: Tensor) -> list[Tensor]:
@@ -65,6 +66,7 @@ def parameter_grad_norms(
     y: Any = None,
     loss: LossFunction | None = None,
     *,
+    dtype: torch.dtype | None = None,
     parameters: Iterable[str] | None = None,
     chunk_size: int | None = None,
 ) -> dict[str, Tensor]:
@@ -73,7 +75,7 @@ def parameter_grad_norms(
     >>> parameter_grad_norms(nn.Linear(2, 1), torch.tensor([[3.0, 4.0]]))
     {'weight': tensor([5.]), 'bias': tensor([1.])}
     """
-    subject = Subject(model)
+    subject = Subject(model, dtype)
     names, batch = subject.trainable(parameters), subject.batch(x, y)
     checked_chunk_size(chunk_size)
     rules.check_loss(loss, y)
@@ -94,6 +96,7 @@ def grad_norms(
     y: Any = None,
     loss: LossFunction | None = None,
     *,
+    dtype: torch.dtype | None = None,
     parameters: Iterable[str] | None = None,
     chunk_size: int | None = None,
 ) -> Tensor:
@@ -103,7 +106,11 @@ def grad_norms(
     tensor([5.])
     """
     each = torch.stack(
-        [*parameter_grad_norms(model, x, y, loss, parameters=parameters, chunk_size=chunk_size).values()]
+        [
+            *parameter_grad_norms(
+                model, x, y, loss, dtype=dtype, parameters=parameters, chunk_size=chunk_size
+            ).values()
+        ]
     )
     return each.double().norm(dim=0).to(each.dtype)
 
@@ -129,6 +136,7 @@ def empirical_ntk(
     *,
     form: str = "trace",
     dtype: torch.dtype | None = None,
+    out: Any = None,
     output: Selector | None = None,
     parameters: Iterable[str] | None = None,
     chunk_size: int | None = None,
@@ -147,6 +155,7 @@ def empirical_ntk(
         _refuse_random(session, left, output)
         outputs = len(_outputs(session, left.sample(0)[0], output))
         shape = form_shape(form, left.size, right.size, outputs)
+        target = None if out is None else checked_out(out, shape, subject, (x1, x2))
         held = (
             2 * max(left.size, right.size),
             outputs,
@@ -157,21 +166,30 @@ def empirical_ntk(
         one = _parameter_jacobians(session, left, names, output)
         other = one if x2 is None else _parameter_jacobians(session, right, names, output)
         kernel = torch.einsum(_CONTRACTIONS[form], one, other).reshape(shape)
-    if x2 is not None:
+    if x2 is None:
+        mirrored = kernel.transpose(0, 1)
+        kernel = (kernel + (mirrored.transpose(2, 3) if form == "full" else mirrored)) / 2
+    if target is None:
         return kernel
-    mirrored = kernel.transpose(0, 1)
-    return (kernel + (mirrored.transpose(2, 3) if form == "full" else mirrored)) / 2
+    target.copy_(kernel)
+    return out
 
 
 def jacobian_norms(
-    model: nn.Module, x: Any, *, p: float = 2, output: Selector | None = None, chunk_size: int | None = None
+    model: nn.Module,
+    x: Any,
+    *,
+    p: float = 2,
+    dtype: torch.dtype | None = None,
+    output: Selector | None = None,
+    chunk_size: int | None = None,
 ) -> Tensor:
     """`lipkern.jacobian_norms`, from each sample's whole Jacobian: a tensor [N].
 
     >>> jacobian_norms(nn.Tanh(), torch.zeros(1, 1))
     tensor([1.])
     """
-    subject, p = Subject(model), checked_p(p)
+    subject, p = Subject(model, dtype), checked_p(p)
     checked_chunk_size(chunk_size)
     batch = subject.batch(x)
     require_differentiable(batch)

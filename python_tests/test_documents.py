@@ -34,7 +34,11 @@ def test_docstrings(name):
     assert attempted and not failed
 
 
-SMALL = {"train_to_a_target": ["--epochs", "5"]}
+SMALL = {
+    "train_to_a_target": ["--epochs", "5"],
+    "kernel_regression": ["--train", "100"],
+    "siren_spectrum": ["--side", "16", "--steps", "3"],
+}
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda script: script.stem)

@@ -137,6 +137,14 @@ def test_every_sample_meets_the_model_in_the_same_state():
     assert len(lipkern.grad_norms(Restless(False), torch.ones(3, 4)).unique()) == 1
 
 
+@every_call
+@every_path
+def test_float64_on_request(call, make):
+    model, x = make(), torch.randn(3, 4, dtype=torch.float64)
+    result = call(model, x, dtype=torch.float64)
+    torch.testing.assert_close(result, call(model.double(), x), rtol=1e-12, atol=1e-12)
+
+
 def test_nested_inputs_and_narrow_labels():
     class Keyed(nn.Module):
         def __init__(self):
@@ -203,7 +211,11 @@ SPLIT = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1, device="meta"))
         (ValueError, "y must .* 3 samples, got 2", lambda: lipkern.grad_norms(MODEL, X, X[:2], F.mse_loss)),
         (ValueError, r"share a first axis.*\[3, 2\]", lambda: lipkern.grad_norms(MODEL, (X, X[:2]))),
         (ValueError, "cpu and meta", lambda: lipkern.grad_norms(SPLIT, X)),
-        (ValueError, r"40,000,000.0 GB", lambda: lipkern.empirical_ntk(MODEL, X[:1].expand(10**8, 4))),
+        (
+            ValueError,
+            r"40,000,000.0 GB.*out=.*NTKOperator",
+            lambda: lipkern.empirical_ntk(MODEL, X[:1].expand(10**8, 4)),
+        ),
         (ValueError, "without a loss", lambda: lipkern.grad_norms(MODEL, X, X)),
         (ValueError, "form must be one of", lambda: lipkern.empirical_ntk(MODEL, X, form="diagonal")),
         (ValueError, "dtype must", lambda: lipkern.empirical_ntk(MODEL, X, dtype=torch.int32)),

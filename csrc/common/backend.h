@@ -20,6 +20,7 @@ struct Backend {
   void (*outputs)(const OutputsJob&, const Context&);
   void (*norms)(const NormsJob&, const Context&);
   void (*sums)(const SumsJob&, const Context&);
+  void (*tangents)(const TangentsJob&, const Context&);
   void (*factors)(const FactorsJob&, const Context&);
   void (*input_norms)(const InputNormsJob&, const Context&);
   void (*gram)(const GramJob&, const Context&);

@@ -49,6 +49,16 @@ struct SumsJob {
   void* statistics;
 };
 
+// The outputs' derivative along a direction in parameter space, for one run. The direction is laid out
+// as a flat gradient is, and its bias entries count also where the layer has no bias.
+struct TangentsJob {
+  Chain chain;
+  int64_t samples;
+  Rows x;
+  const void* direction;  // [flat]
+  void* tangents;         // [samples, outputs]
+};
+
 enum class Norm : int { kOne, kTwo, kInfinity };
 
 // The operator norm of each sample's input Jacobian, and the largest of them.

@@ -3,6 +3,7 @@
 #include "cpu/gram.h"
 #include "cpu/input_norms.h"
 #include "cpu/sums.h"
+#include "cpu/tangents.h"
 
 namespace lipkern::LIPKERN_ISA {
 namespace {
@@ -26,6 +27,7 @@ const Backend kBackend = {
     sweep_job<OutputsJob>,
     sweep_job<NormsJob>,
     sweep_job<SumsJob>,
+    sweep_job<TangentsJob>,
     sweep_job<FactorsJob>,
     sweep_job<InputNormsJob>,
     matrix_job<GramJob>,

@@ -24,6 +24,7 @@ struct Matrix {
 
 enum class Ending {
   kStore,       // out = sum
+  kAdd,         // out += sum
   kScale,       // out = sum * factor
   kAccumulate,  // out += sum * factor
 };
@@ -85,8 +86,8 @@ LIPKERN_INLINE void multiply_rows(const Product<T>& p, int64_t row, int64_t from
   if (from > 0) each([&](Vec<T>& s, int i) { s += partial[i]; });
   if (to < p.depth) return each([&](Vec<T>& s, int i) { partial[i] = s; });
   Vec<T>* out = p.out + row * kVectors;
-  if constexpr (How == Ending::kStore) {
-    each([&](Vec<T>& s, int i) { out[i] = s; });
+  if constexpr (How == Ending::kStore || How == Ending::kAdd) {
+    each([&](Vec<T>& s, int i) { out[i] = How == Ending::kStore ? s : out[i] + s; });
   } else {
     const Vec<T>* factor = p.factor + row * kVectors;
     each([&](Vec<T>& s, int i) { out[i] = How == Ending::kScale ? s * factor[i] : out[i] + s * factor[i]; });

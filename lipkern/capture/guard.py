@@ -1,6 +1,7 @@
 """Runs a user's model under autograd, and leaves the model as it was."""
 
 import contextlib
+import copy
 import operator
 import warnings
 from collections.abc import Callable, Iterator
@@ -38,7 +39,12 @@ class Attributes:
         tables = (
             table
             for module in modules
-            for table in (vars(module), internals.own_parameters(module), internals.own_buffers(module))
+            for table in (
+                vars(module),
+                internals.own_parameters(module),
+                internals.own_buffers(module),
+                internals.children(module),
+            )
         )
         self._saved = [(table, dict(table.items())) for table in tables]
 
@@ -98,19 +104,38 @@ class _Widen(torch.overrides.TorchFunctionMode):
         return self.widened(func(*args, **kwargs))
 
 
-def _widen_tensors(subject: Subject) -> dict[int, Tensor]:
-    """Rebinds the parameters and buffers to wider copies, and returns those by the originals' ids."""
+def widening(subject: Subject) -> contextlib.AbstractContextManager[Any]:
+    return _Widen(subject.dtype) if subject.is_widened else contextlib.nullcontext()
+
+
+def _copy(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    copied = tensor.detach().to(dtype if tensor.is_floating_point() else None, copy=True)
+    internals.share_gradient_hooks(tensor, copied.requires_grad_(tensor.requires_grad))
+    return copied
+
+
+def frozen(subject: Subject) -> Subject:
+    """The subject with a snapshot, which its sessions put in place of whatever the model then holds."""
+    result = copy.copy(subject)
+    tensors = [*subject.parameters.values(), *subject.model.buffers()]
+    result.snapshot = Attributes(subject.modules), {id(tensor): _copy(tensor) for tensor in tensors}
+    return result
+
+
+def _bind_stand_ins(subject: Subject) -> dict[int, Tensor]:
+    """Rebinds parameters and buffers to wider or earlier copies, and returns those by the originals' ids."""
     copies: dict[int, Tensor] = {}
-    for module in subject.modules:
+    earlier: dict[int, Tensor] = {}
+    if subject.snapshot:
+        attributes, earlier = subject.snapshot
+        attributes.restore()
+    for module in subject.modules if subject.snapshot or subject.is_widened else ():
         for table in (internals.own_parameters(module), internals.own_buffers(module)):
             for name, tensor in list(table.items()):
-                if tensor is not None and tensor.is_floating_point():
+                if tensor is not None:
                     if id(tensor) not in copies:
-                        wide = (
-                            tensor.detach().to(subject.dtype, copy=True).requires_grad_(tensor.requires_grad)
-                        )
-                        internals.share_gradient_hooks(tensor, wide)
-                        copies[id(tensor)] = wide
+                        dtype = subject.dtype if subject.is_widened else None
+                        copies[id(tensor)] = _copy(earlier.get(id(tensor), tensor), dtype)
                     table[name] = copies[id(tensor)]
     return copies
 
@@ -125,12 +150,14 @@ class Session:
     def leaves(self, name: str) -> list[Tensor]:
         """The tensors whose gradients add up to that of one parameter."""
         parameter = self.subject.parameters[name]
-        return [parameter, self._stand_ins[id(parameter)]] if self._stand_ins else [parameter]
+        if not self._stand_ins:
+            return [parameter]
+        return [self._stand_ins[id(parameter)], *([parameter] if parameter.requires_grad else [])]
 
     def run(self, forward: Callable[[], Any]) -> Any:
         self.reset()
         try:
-            with _Widen(self.subject.dtype) if self.subject.is_widened else contextlib.nullcontext():
+            with widening(self.subject):
                 return forward()
         except UserWarning as warning:
             if _REENTRANT_WARNING in str(warning):
@@ -168,6 +195,6 @@ def session(subject: Subject) -> Iterator[Session]:
             torch.backends.cudnn.enabled = False
         stack.callback(_Values(list(subject.parameters.values())).restore)
         stack.callback(Attributes(subject.modules).restore)
-        opened = Session(subject, _widen_tensors(subject) if subject.is_widened else {})
+        opened = Session(subject, _bind_stand_ins(subject))
         stack.callback(opened.reset)
         yield opened

@@ -134,7 +134,11 @@ def differentiate_loss(
     """Any loss's gradient at `outputs` [N, O] and its values, or the reason that this is not enough."""
     if chain.shares_activations:
         return "the forward pass stores values on the model, which the loss may read"
-    with guard.with_autograd(subject.device), arithmetic.full_precision(subject.device):
+    with (
+        guard.with_autograd(subject.device),
+        arithmetic.full_precision(subject.device),
+        guard.widening(subject),
+    ):
         raw, y = outputs.to(subject.dtype, copy=True).view(-1, *chain.output_shape), batch.targets()
         try:
             gradients, values = _all_at_once(loss, raw, y)

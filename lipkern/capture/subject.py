@@ -1,5 +1,6 @@
 """A model as every call first sees it: checked, with its parameters, device and dtype."""
 
+import copy
 import functools
 from collections.abc import Iterable
 from typing import Any
@@ -36,6 +37,7 @@ class Subject:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
         self.model = model
+        self.snapshot: Any = None  # set by guard.frozen
         self.modules: list[nn.Module] = []
         self.parameters: dict[str, Tensor] = {}
         self.names: dict[int, str] = {}  # of the parameters, by id
@@ -69,6 +71,12 @@ class Subject:
                         )
                     self.names[id(parameter)] = name = f"{prefix}.{name}" if prefix else name
                     self.parameters[name] = parameter
+
+    def in_float64(self) -> "Subject":
+        wide = copy.copy(self)
+        wide.dtype = wide.result_dtype = torch.float64
+        wide.is_widened = self.own_dtype is not torch.float64
+        return wide
 
     def batch(self, x: Any, y: Any = None, name: str = "x") -> Batch:
         if self.own_dtype is None and not self.is_widened and isinstance(x, Tensor) and x.is_floating_point():

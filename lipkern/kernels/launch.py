@@ -48,6 +48,8 @@ class Launch:
     def read(
         self, name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None
     ) -> int:
+        if tensor is None:
+            raise TypeError(f"{name} must be a tensor, got None")
         kind = dtype or self.dtype
         if (
             tensor.dtype is kind
@@ -108,6 +110,10 @@ class SweepLaunch(Launch):
         )
         if self.backend.name == "cuda" and not self.backend.kernels.fits(self.chain, self.context[1]):
             raise ValueError(f"a network of widths {self.widths} is too large for the fused CUDA sweep")
+
+    def require_one_run(self) -> None:
+        if self.runs:
+            raise ValueError(f"the weights must be those of one network, got {self.runs[0]} runs")
 
     def rows(
         self, name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None

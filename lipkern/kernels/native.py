@@ -38,6 +38,10 @@ def sums(network: Network, x: Tensor, objective: Objective) -> tuple[Tensor, Ten
     return _OPS.sums.default(x, *flat(network), *objective)
 
 
+def tangents(network: Network, x: Tensor, direction: Tensor) -> Tensor:
+    return _OPS.tangents.default(x, *flat(network), direction)
+
+
 def factors(network: Network, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
     inputs, signals = _OPS.factors.default(x, *flat(network))
     return [x, *inputs], signals

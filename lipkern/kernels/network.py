@@ -1,6 +1,7 @@
 """What the kernels are told about an MLP and its loss. The enums mirror csrc/common/chain.h."""
 
 import enum
+import math
 from typing import NamedTuple
 
 import torch
@@ -48,10 +49,23 @@ class Network(NamedTuple):
     def widths(self) -> list[int]:
         return [self.weights[0].shape[-1], *(weight.shape[-2] for weight in self.weights)]
 
-    def to(self, dtype: torch.dtype) -> "Network":
-        weights = [weight.detach().to(dtype) for weight in self.weights]
-        biases = [None if bias is None else bias.detach().to(dtype) for bias in self.biases]
+    def to(self, dtype: torch.dtype, *, copy: bool = False) -> "Network":
+        weights = [weight.detach().to(dtype, copy=copy) for weight in self.weights]
+        biases = [None if bias is None else bias.detach().to(dtype, copy=copy) for bias in self.biases]
         return Network(weights, biases, self.activations)
+
+
+def flat_size(weights: list[Tensor]) -> int:
+    """That of a flat gradient, which has room for every layer's bias."""
+    return sum(weight.shape[-2] * (weight.shape[-1] + 1) for weight in weights)
+
+
+def split_flat(network: Network, flat: Tensor) -> list[Tensor]:
+    """Views of a flat gradient: each weight's, then its bias's."""
+    shapes = [shape for weight in network.weights for shape in (weight.shape[-2:], weight.shape[-2:-1])]
+    return [
+        part.unflatten(-1, shape) for part, shape in zip(flat.split([*map(math.prod, shapes)], -1), shapes)
+    ]
 
 
 class Loss(enum.IntEnum):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lipkern.kernels.launch import Launch, SweepLaunch
+from lipkern.kernels.network import flat_size
 
 _LIBRARY = torch.library.Library("lipkern", "DEF")
 _CHAIN = "Tensor x, Tensor[] weights, Tensor?[] biases, int[] functions, float[] settings"
@@ -66,7 +67,7 @@ def _sweep_norms(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def _new_sums(x: Tensor, weights: list[Tensor], *_: Any) -> tuple[Tensor, Tensor]:
-    runs, flat = weights[0].shape[:-2], sum(weight.shape[-2] * (weight.shape[-1] + 1) for weight in weights)
+    runs, flat = weights[0].shape[:-2], flat_size(weights)
     return x.new_empty((*runs, flat)), x.new_empty((*runs, 3 * len(weights) + 1))
 
 
@@ -80,6 +81,17 @@ def _sums(*arguments: Any) -> tuple[Tensor, Tensor]:
     return (gradients, statistics) if launch.samples else (gradients.zero_(), statistics.zero_())
 
 
+@_operator(f"tangents({_CHAIN}, Tensor direction) -> Tensor", _new_outputs)
+def _tangents(*arguments: Any) -> Tensor:
+    *chain, direction = arguments
+    launch = SweepLaunch(*chain)
+    launch.require_one_run()
+    address = launch.read("direction", direction, (flat_size(chain[1]),))
+    tangents = _new_outputs(*chain)
+    launch.run("tangents", address, tangents.data_ptr())
+    return tangents
+
+
 def _new_factors(x: Tensor, weights: list[Tensor], *_: Any) -> tuple[list[Tensor], list[Tensor]]:
     samples, outputs = x.shape[0], weights[-1].shape[0]
     inputs = [x.new_empty(samples, weight.shape[0]) for weight in weights[:-1]]
@@ -90,8 +102,7 @@ def _new_factors(x: Tensor, weights: list[Tensor], *_: Any) -> tuple[list[Tensor
 @_operator(f"factors({_CHAIN}) -> (Tensor[], Tensor[])", _new_factors)
 def _factors(*chain: Any) -> tuple[list[Tensor], list[Tensor]]:
     launch = SweepLaunch(*chain)
-    if launch.runs:
-        raise ValueError(f"factors takes one network, got weights for {launch.runs[0]} runs")
+    launch.require_one_run()
     inputs, signals = _new_factors(*chain)
     launch.run("factors", [0, *(a.data_ptr() for a in inputs)], [g.data_ptr() for g in signals])
     return inputs, signals

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lipkern import arithmetic, memory
 from lipkern.kernels import bottleneck, layers, spectral
-from lipkern.kernels.network import Loss, Network, Objective, Term
+from lipkern.kernels.network import Loss, Network, Objective, Term, split_flat
 
 
 def working_bytes(network: Network, directions: int = 1) -> int:
@@ -66,6 +66,19 @@ def sums(network: Network, x: Tensor, objective: Objective) -> tuple[Tensor, Ten
             parts = [torch.cat(flat, -1), statistics]
             totals = [total + part for total, part in zip(totals, parts)] if index else parts
     return totals[0], totals[1]
+
+
+def tangents(network: Network, x: Tensor, direction: Tensor) -> Tensor:
+    """The outputs' derivative [N, outputs] along a flat direction in parameter space."""
+    with arithmetic.plain_values(x.device):
+        moves, tangent = split_flat(network, direction), None
+        for a, slope, weight, move, shift in zip(
+            *layers.forward(network, x), network.weights, moves[::2], moves[1::2]
+        ):
+            own = torch.addmm(shift, a, move.T)
+            tangent = (own if tangent is None else own.addmm_(tangent, weight.T)).mul_(slope)
+        assert tangent is not None
+        return tangent
 
 
 def factors(network: Network, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:

@@ -26,20 +26,27 @@ def require_differentiable(batch: Batch) -> None:
 
 
 def jacobian_norms(
-    model: nn.Module, x: Any, *, p: float = 2, output: Selector | None = None, chunk_size: int | None = None
+    model: nn.Module,
+    x: Any,
+    *,
+    p: float = 2,
+    dtype: torch.dtype | None = None,
+    output: Selector | None = None,
+    chunk_size: int | None = None,
 ) -> Tensor:
     """The operator norm of each sample's input Jacobian, as a tensor [N].
 
     Args:
         x: N samples. Where it holds several floating-point tensors, the input is all of them.
         p: 1, 2 or ``math.inf``: the norm on inputs and outputs alike, both flattened.
+        dtype: `torch.float64` computes in double precision, whatever the model's dtype.
         output: Picks the tensor of interest from the model's raw output.
         chunk_size: Samples at a time. The default bounds memory by itself.
 
     >>> jacobian_norms(nn.Tanh(), torch.zeros(2, 1))
     tensor([1., 1.])
     """
-    subject, p, chunk_size = Subject(model), checked_p(p), checked_chunk_size(chunk_size)
+    subject, p, chunk_size = Subject(model, dtype), checked_p(p), checked_chunk_size(chunk_size)
     batch = subject.batch(x)
     require_differentiable(batch)
     path = paths.choose_deterministic(subject, batch, output)

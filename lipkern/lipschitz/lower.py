@@ -1,7 +1,8 @@
 """Lower bounds: the largest Jacobian norm that a search finds."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from lipkern import paths
 from lipkern.capture.rules import Selector
 from lipkern.capture.subject import Subject
 from lipkern.data import Batch, checked_chunk_size
+from lipkern.distributed import Team
 from lipkern.errors import UnsupportedModel, whole_number
 from lipkern.lipschitz import witness
 from lipkern.lipschitz.domains import Box, Region
@@ -29,7 +31,7 @@ class LowerBound:
         return self.value
 
 
-def _best_point(path: Path, chunks: Iterable[Tensor], p: float, free: Tensor | None) -> Tensor:
+def _best_point(path: Path, chunks: Iterable[Tensor], p: float, free: Tensor | None) -> Tensor | None:
     best: tuple[Tensor, Tensor] | None = None
     for points in chunks:
         _, largest, where = path.input_norms(path.subject.batch(points), p, free)
@@ -38,8 +40,7 @@ def _best_point(path: Path, chunks: Iterable[Tensor], p: float, free: Tensor | N
             stays = (best[0] >= largest) | best[0].isnan()
             largest, point = best[0].where(stays, largest), best[1].where(stays, point)
         best = largest, point
-    assert best is not None
-    return best[1]
+    return None if best is None else best[1]
 
 
 def _off_kinks(chunks: Iterable[Tensor], region: Region | None) -> Iterator[Tensor]:
@@ -50,6 +51,25 @@ def _off_kinks(chunks: Iterable[Tensor], region: Region | None) -> Iterator[Tens
         reach = size.where(size > 0, 1) * max(1e-5, 4 * torch.finfo(points.dtype).eps)
         moved = points + reach * torch.randn(points.shape, generator=generator).to(points)
         yield region.nearest(moved) if region else moved
+
+
+def _search(
+    path: Path, chunks: Callable[[], Iterator[Tensor]], p: float, region: Region | None
+) -> LowerBound:
+    exact, free = path.in_float64(), region.free if region else None
+    for points in (chunks(), _off_kinks(chunks(), region)):
+        if (point := _best_point(path, points, p, free)) is None:
+            return LowerBound(0.0, None)
+        found = witness.examine(exact, point, p, free)
+        if found.is_confirmed:
+            break
+    if not found.is_confirmed and not path.is_true_derivative:
+        raise UnsupportedModel(
+            f"autograd gives a slope of {found.value:.6g} where a difference quotient gives "
+            f"{found.quotient:.6g}, so the backward pass is not the model's derivative. "
+            "Remove the detach, gradient hook or custom backward pass."
+        )
+    return LowerBound(found.value, point)
 
 
 def points_batch(subject: Subject, domain: Any, name: str) -> Batch:
@@ -68,8 +88,10 @@ def lipschitz_lower(
     samples: int = 6000,
     ascent_steps: int = 0,
     seed: int = 0,
+    dtype: torch.dtype | None = None,
     output: Selector | None = None,
     chunk_size: int | None = None,
+    group: Any = None,
 ) -> LowerBound:
     """A lower bound on the model's Lipschitz constant: the largest Jacobian norm among samples.
 
@@ -82,6 +104,8 @@ def lipschitz_lower(
         ascent_steps: 0, which is plain sampling.
         output: Picks the tensor of interest from the model's raw output.
         chunk_size: Samples at a time. The default bounds memory by itself.
+        dtype: `torch.float64` searches in double precision, whatever the model's dtype.
+        group: A process group. Ranks share out a box's samples, or each passes its own points.
 
     Returns:
         `.value`, a float, and `.point`, the sample that attains it.
@@ -89,36 +113,34 @@ def lipschitz_lower(
     >>> round(lipschitz_lower(nn.Tanh(), Box(-1, 1, shape=1)).value, 4)
     1.0
     """
-    subject, p, chunk_size = Subject(model), checked_p(p), checked_chunk_size(chunk_size)
-    samples, seed = whole_number("samples", samples, 1), whole_number("seed", seed, -(2**63))
-    if whole_number("ascent_steps", ascent_steps, 0):
-        raise ValueError(
-            f"ascent_steps must be 0, as the bound comes from sampling alone, got {ascent_steps}"
+    team = Team(group)
+    with team.together() as facts:
+        subject, p, chunk_size = Subject(model, dtype), checked_p(p), checked_chunk_size(chunk_size)
+        samples, seed = whole_number("samples", samples, 1), whole_number("seed", seed, -(2**63))
+        if whole_number("ascent_steps", ascent_steps, 0):
+            raise ValueError(
+                f"ascent_steps must be 0, as the bound comes from sampling alone, got {ascent_steps}"
+            )
+        region = Region(domain, model, subject.device, subject.dtype) if isinstance(domain, Box) else None
+        batch = (
+            subject.batch(region.low[None], name="domain")
+            if region
+            else points_batch(subject, domain, "domain")
         )
-    region = Region(domain, model, subject.device, subject.dtype) if isinstance(domain, Box) else None
-    batch = (
-        subject.batch(region.low[None], name="domain") if region else points_batch(subject, domain, "domain")
-    )
-    path = paths.choose_deterministic(subject, batch, output)
-    if not batch.size or (region and region.is_point):
-        return LowerBound(0.0, region.low if region else None)
-    step, free = chunk_size or path.default_chunk(batch), region.free if region else None
+        path = paths.choose_deterministic(subject, batch, output)
+        facts |= team.describe(subject) | {"p": p}
+    step = chunk_size or path.default_chunk(batch)
 
     def chunks() -> Iterator[Tensor]:
         if region:
-            return (chunk for block in region.points(samples, seed) for chunk in block.split(step))
+            shares = (block[team.rank :: team.size] for block in region.points(samples, seed))
+            return (chunk for share in shares if len(share) for chunk in share.split(step))
         return (chunk.inputs() for _, chunk in batch.chunks(step))
 
-    exact = path.in_float64()
-    for points in (chunks(), _off_kinks(chunks(), region)):
-        point = _best_point(path, points, p, free)
-        found = witness.examine(exact, point, p, free)
-        if found.is_confirmed:
-            break
-    if not found.is_confirmed and not path.is_true_derivative:
-        raise UnsupportedModel(
-            f"autograd gives a slope of {found.value:.6g} where a difference quotient gives "
-            f"{found.quotient:.6g}, so the backward pass is not the model's derivative. "
-            "Remove the detach, gradient hook or custom backward pass."
-        )
-    return LowerBound(found.value, point)
+    with team.together():
+        own = LowerBound(0.0, region.low) if region and region.is_point else _search(path, chunks, p, region)
+    bounds = [bound for bound in team.gather((own.value, own.point)) if bound[1] is not None]
+    if not bounds:
+        return own
+    value, point = max(bounds, key=lambda bound: (math.isnan(bound[0]), bound[0]))
+    return LowerBound(value, point.to(subject.device))

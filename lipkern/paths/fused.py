@@ -12,7 +12,7 @@ from lipkern.capture.rules import LossFunction
 from lipkern.capture.subject import Subject
 from lipkern.data import Batch, arrays_in
 from lipkern.kernels import library, plain
-from lipkern.kernels.network import Network, Objective, Term
+from lipkern.kernels.network import Loss, Network, Objective, Term, flat_size, split_flat
 from lipkern.paths.loop import LoopPath
 from lipkern.paths.path import Explanation, Pairing, Path, Sums
 
@@ -29,14 +29,6 @@ def restricted(network: Network, x: Tensor, free: Tensor | None) -> tuple[Networ
             [shift if bias is None else bias + shift, *biases],
         )
     return Network(weights, biases, network.activations), x.index_select(-1, free)
-
-
-def split_flat(network: Network, flat: Tensor) -> list[Tensor]:
-    """Views of a flat gradient: each weight's, then its bias's."""
-    shapes = [shape for weight in network.weights for shape in (weight.shape[-2:], weight.shape[-2:-1])]
-    return [
-        part.unflatten(-1, shape) for part, shape in zip(flat.split([*map(math.prod, shapes)], -1), shapes)
-    ]
 
 
 class FusedPath(Path):
@@ -146,7 +138,29 @@ class FusedPath(Path):
         return terms or [Term(inputs[-1][:, :0], signals[-1], 0.0)]
 
     def term_elements(self, names: list[str], outputs: int) -> int:
-        return (1 + outputs) * sum(self.network.widths[1:]) + outputs * self.network.widths[0]
+        return (1 + outputs) * sum(self.network.widths[1:]) + self.network.widths[0]
+
+    def direction_size(self, names: list[str]) -> int:
+        return flat_size(self.network.weights)
+
+    def pull_back(self, batch: Batch, names: list[str], weights: Tensor) -> Tensor:
+        x, objectives = self.rows(batch), (Objective(Loss.LINEAR, column) for column in weights.unbind(2))
+        directions = torch.stack(
+            [self.engine.sums(self.network, x, objective)[0] for objective in objectives]
+        )
+        for name, block in zip(self.chain.names, split_flat(self.network, directions)):
+            if name not in names:
+                block.zero_()
+        return directions
+
+    def push_forward(self, batch: Batch, names: list[str], directions: Tensor) -> Tensor:
+        x = self.rows(batch)
+        return torch.stack([self.engine.tangents(self.network, x, direction) for direction in directions], 2)
+
+    def frozen(self) -> Path:
+        return FusedPath(
+            self.subject, self.chain._replace(network=self.network.to(self.subject.result_dtype, copy=True))
+        )
 
     def input_jacobians(self, batch: Batch) -> Tensor:
         return plain.input_jacobians(self.network, self.rows(batch))
@@ -157,7 +171,7 @@ class FusedPath(Path):
         return self.engine.input_norms(*restricted(self.network, self.rows(batch), free), p)
 
     def in_float64(self) -> Path:
-        return FusedPath(Subject(self.subject.model, torch.float64), self.chain)
+        return FusedPath(self.subject.in_float64(), self.chain)
 
     @property
     def is_true_derivative(self) -> bool:

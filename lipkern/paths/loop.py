@@ -17,14 +17,34 @@ from lipkern.kernels.network import Term
 from lipkern.paths.path import Explanation, Pairing, Path, Sums
 
 
-def _gradients(value: Tensor, groups: list[list[Tensor]], dtype: torch.dtype) -> list[Tensor]:
+def _gradients(
+    value: Tensor, groups: list[list[Tensor]], dtype: torch.dtype, *, graph: bool = False
+) -> list[Tensor]:
     """The flat gradient of a scalar for each group of leaves, summed over the group."""
     leaves = [leaf for group in groups for leaf in group]
     if not value.requires_grad:
         return [group[0].new_zeros(group[0].numel(), dtype=dtype) for group in groups]
-    found = iter(torch.autograd.grad(value, leaves, retain_graph=True, materialize_grads=True))
-    parts = ([next(found).detach().to_dense().flatten().to(dtype) for _ in group] for group in groups)
-    return [sum(rest, first) for first, *rest in parts]
+    found = iter(
+        torch.autograd.grad(value, leaves, retain_graph=True, create_graph=graph, materialize_grads=True)
+    )
+    parts = ([next(found).to_dense().flatten().to(dtype) for _ in group] for group in groups)
+    sums = [sum(rest, first) for first, *rest in parts]
+    return sums if graph else [gradient.detach() for gradient in sums]
+
+
+def _by_second_derivative(value: Tensor, groups: list[list[Tensor]], directions: Tensor) -> Tensor | None:
+    """J d [O, columns] as the derivative of J^T w by w, or None where the backward pass has none."""
+    weights = torch.arange(len(value)).to(directions).cos().add(2).requires_grad_()
+    try:
+        pulled = torch.cat(_gradients(value.to(weights.dtype) @ weights, groups, weights.dtype, graph=True))
+        dots = directions @ pulled
+        columns = [torch.autograd.grad(dots[c], weights, retain_graph=True)[0] for c in range(len(dots))]
+    except RuntimeError:
+        return None
+    # A custom backward pass may hide part of its dependence on w, and then w . J d is not J^T w . d.
+    found = torch.stack(columns, 1)
+    allowed = 16 * torch.finfo(value.dtype).eps * (directions.abs() @ pulled.abs() + weights @ found.abs())
+    return found if ((weights @ found - dots).abs() <= allowed).all() else None
 
 
 def _lengths(gradients: list[Tensor]) -> Tensor:
@@ -53,6 +73,16 @@ class LoopPath(Path):
             [torch.cat(_gradients(entry, groups, self.subject.result_dtype)) for entry in entries]
         )
         return rows.fill_(math.nan) if is_spoilt else rows
+
+    def _sample_outputs(
+        self, session: guard.Session, batch: Batch, names: list[str]
+    ) -> Iterator[tuple[Tensor, list[list[Tensor]], bool]]:
+        """Each sample's flat outputs, the leaves for each name, and whether it is NaN by rule."""
+        groups = [session.leaves(name) for name in names]
+        for index in range(batch.size):
+            x, _ = batch.sample(index)
+            is_spoilt = rules.is_spoilt(x)
+            yield self._evaluate(session, x), groups, is_spoilt
 
     def sample_gradients(
         self, session: guard.Session, batch: Batch, loss: LossFunction | None, names: list[str]
@@ -111,13 +141,8 @@ class LoopPath(Path):
         )
 
     def kernel_terms(self, batch: Batch, names: list[str], pairing: Pairing) -> list[Term]:
-        jacobians: list[Tensor] = []
         with guard.session(self.subject) as session:
-            groups = [session.leaves(name) for name in names]
-            for index in range(batch.size):
-                x, _ = batch.sample(index)
-                is_spoilt = rules.is_spoilt(x)
-                jacobians.append(self._jacobian(self._evaluate(session, x), groups, is_spoilt))
+            jacobians = [self._jacobian(*sample) for sample in self._sample_outputs(session, batch, names)]
         if len(counts := sorted({len(jacobian) for jacobian in jacobians})) > 1:
             raise ValueError(f"every sample must give the same number of outputs, got {counts}")
         signals = torch.stack(jacobians)
@@ -125,6 +150,39 @@ class LoopPath(Path):
 
     def term_elements(self, names: list[str], outputs: int) -> int:
         return outputs * sum(self.subject.parameters[name].numel() for name in names)
+
+    def direction_size(self, names: list[str]) -> int:
+        return self.term_elements(names, 1)
+
+    def pull_back(self, batch: Batch, names: list[str], weights: Tensor) -> Tensor:
+        with guard.session(self.subject) as session:
+            weights = weights.clone()  # it may be an inference tensor
+            directions = weights.new_zeros(weights.shape[2], self.direction_size(names))
+            for own, (value, groups, is_spoilt) in zip(weights, self._sample_outputs(session, batch, names)):
+                if len(value) <= own.shape[1]:
+                    directions.addmm_(own.T, self._jacobian(value, groups, is_spoilt))
+                else:
+                    directions += self._jacobian(value.to(own.dtype) @ own, groups, is_spoilt)
+        return directions
+
+    def push_forward(self, batch: Batch, names: list[str], directions: Tensor) -> Tensor:
+        rows = []
+        with guard.session(self.subject) as session:
+            directions = directions.clone()
+            for value, groups, is_spoilt in self._sample_outputs(session, batch, names):
+                found = (
+                    _by_second_derivative(value, groups, directions)
+                    if len(value) > len(directions) + 1
+                    else None
+                )
+                if found is None:
+                    entries = (self._jacobian(value[o : o + 1], groups, False) for o in range(len(value)))
+                    found = torch.cat([entry @ directions.T for entry in entries])
+                rows.append(found.fill_(math.nan) if is_spoilt else found)
+        return torch.stack(rows)
+
+    def frozen(self) -> Path:
+        return LoopPath(guard.frozen(self.subject), self.output, self.reason)
 
     def _input_jacobians(self, batch: Batch) -> Iterator[Tensor]:
         leaves: list[Tensor] = []
@@ -156,7 +214,7 @@ class LoopPath(Path):
         return norms, *norms.max(0)
 
     def in_float64(self) -> Path:
-        return LoopPath(Subject(self.subject.model, torch.float64), self.output, self.reason)
+        return LoopPath(self.subject.in_float64(), self.output, self.reason)
 
     @property
     def is_true_derivative(self) -> bool:

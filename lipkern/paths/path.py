@@ -77,6 +77,22 @@ class Path(abc.ABC):
         """About how many numbers `kernel_terms` gives per sample."""
 
     @abc.abstractmethod
+    def direction_size(self, names: list[str]) -> int:
+        """The length of a direction in parameter space, in the path's own layout."""
+
+    @abc.abstractmethod
+    def pull_back(self, batch: Batch, names: list[str], weights: Tensor) -> Tensor:
+        """The directions J^T w [columns, size], for weights [N, O, columns] on the outputs."""
+
+    @abc.abstractmethod
+    def push_forward(self, batch: Batch, names: list[str], directions: Tensor) -> Tensor:
+        """J d [N, O, columns], for directions from `pull_back`."""
+
+    @abc.abstractmethod
+    def frozen(self) -> "Path":
+        """A path that no later change to the model affects."""
+
+    @abc.abstractmethod
     def input_jacobians(self, batch: Batch) -> Tensor:
         """[N, O, D]."""
 

@@ -10,6 +10,7 @@ from lipkern import paths
 from lipkern.capture.rules import LossFunction
 from lipkern.capture.subject import Subject
 from lipkern.data import Batch
+from lipkern.distributed import Team
 from lipkern.errors import UnsupportedModel
 from lipkern.kernels.network import Network
 from lipkern.lipschitz.product import largest_slope
@@ -66,3 +67,13 @@ def totals_of(
         zeros = [torch.zeros_like(subject.parameters[name], dtype=subject.result_dtype) for name in names]
         total = [*zeros, zeros[0].new_zeros(len(names), dtype=torch.float64), zeros[0].new_zeros(())]
     return Totals(total[:-2], total[-2], total[-1], batch.size)
+
+
+def over_ranks(team: Team, own: Totals) -> Totals:
+    if team.size == 1:
+        return own
+    flat = team.total(torch.cat([gradient.flatten() for gradient in own.gradients]))
+    parts = flat.split([gradient.numel() for gradient in own.gradients])
+    rest = team.total(torch.cat([own.norms, own.norms.new_tensor([own.loss, own.samples])]))
+    gradients = [part.view(gradient.shape) for part, gradient in zip(parts, own.gradients)]
+    return Totals(gradients, rest[:-2], rest[-2].to(own.loss.dtype), int(rest[-1]))

@@ -14,11 +14,12 @@ from lipkern.capture.chain import WrongWidth
 from lipkern.capture.rules import LossFunction, check_loss
 from lipkern.capture.subject import Subject
 from lipkern.data import checked_chunk_size
+from lipkern.distributed import Team
 from lipkern.errors import UnsupportedModel, one_of, optional_callable, positive_number, whole_number
 from lipkern.lipschitz.domains import first_layer_shape
 from lipkern.lipschitz.product import norm_product, spectral_bounds
 from lipkern.training import groups, rule, structure
-from lipkern.training.gradients import Totals, totals_of
+from lipkern.training.gradients import Totals, over_ranks, totals_of
 
 FORMAT_VERSION = 1
 _NEEDS_BACKWARD = "step() needs the gradients and denominators of opt.backward(x, y), but {}"
@@ -49,6 +50,7 @@ class LipschitzGD(torch.optim.Optimizer):
         enforce: "project" rescales the weights after the step; "shorten" shortens the step.
         cap: "cheap" takes the paper's A.7 bound in place of D.
         param_groups: Dicts of "params", and optionally their own "lr", "rate" and "scale".
+        group: A process group. Each rank passes its own part of a batch, and all take the same step.
 
     >>> from lipkern import rates
     >>> model = nn.Sequential(nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, 1))
@@ -72,34 +74,46 @@ class LipschitzGD(torch.optim.Optimizer):
         enforce: str = "project",
         cap: str = "exact",
         param_groups: Iterable[dict[str, Any]] | None = None,
+        group: Any = None,
     ) -> None:
-        subject = Subject(model)
-        check_loss(loss, None)
-        one_of("enforce", enforce, ("project", "shorten"))
-        one_of("cap", cap, ("exact", "cheap"))
-        self._model, self._loss = model, loss
-        self._pending: _Pending | None = None
-        # Everything but the groups and the per-parameter state that a resumed run needs.
-        self._run: dict[str, Any] = {
-            "start": whole_number("start", start, 0),
-            "target": None if target is None else positive_number("target", target),
-            "enforce": enforce,
-            "cap": cap,
-            "steps": 0,
-            "input_shape": None,
-            "void": None,  # why the proof no longer holds
-        }
-        with contextlib.suppress(ValueError):  # the first batch will tell
-            self._run["input_shape"] = first_layer_shape(model, "")
-        defaults = groups.checked({"lr": lr, "rate": rate, "scale": scale})
-        subject.trainable()
-        given = [{"params": list(model.parameters())}] if param_groups is None else list(param_groups)
-        if not all(isinstance(group, dict) and "params" in group for group in given):
-            raise TypeError('param_groups must be dicts that each have "params"')
-        super().__init__([dict(group) for group in given], defaults)
-        if target is not None and self._run["input_shape"]:
-            with contextlib.suppress(UnsupportedModel, WrongWidth):  # the shape was only a guess
-                self._check_target(subject)
+        self._team = Team(group)
+        with self._team.together() as facts:
+            subject = Subject(model)
+            check_loss(loss, None)
+            one_of("enforce", enforce, ("project", "shorten"))
+            one_of("cap", cap, ("exact", "cheap"))
+            self._model, self._loss = model, loss
+            self._pending: _Pending | None = None
+            # Everything but the groups and the per-parameter state that a resumed run needs.
+            self._run: dict[str, Any] = {
+                "start": whole_number("start", start, 0),
+                "target": None if target is None else positive_number("target", target),
+                "enforce": enforce,
+                "cap": cap,
+                "steps": 0,
+                "input_shape": None,
+                "void": None,  # why the proof no longer holds
+            }
+            with contextlib.suppress(ValueError):  # the first batch will tell
+                self._run["input_shape"] = first_layer_shape(model, "")
+            defaults = groups.checked({"lr": lr, "rate": rate, "scale": scale})
+            subject.trainable()
+            given = [{"params": list(model.parameters())}] if param_groups is None else list(param_groups)
+            if not all(isinstance(own, dict) and "params" in own for own in given):
+                raise TypeError('param_groups must be dicts that each have "params"')
+            super().__init__([dict(own) for own in given], defaults)
+            if target is not None and self._run["input_shape"]:
+                with contextlib.suppress(UnsupportedModel, WrongWidth):  # the shape was only a guess
+                    self._check_target(subject)
+            facts |= {
+                "lr": lr,
+                "scale": scale,
+                "start": start,
+                "target": target,
+                "enforce": enforce,
+                "cap": cap,
+            }
+            facts["rate"] = groups.stored_rate(rate)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(groups.checked(self.defaults | param_group))
@@ -126,12 +140,15 @@ class LipschitzGD(torch.optim.Optimizer):
 
     def backward(self, x: Any, y: Any = None, *, chunk_size: int | None = None) -> Tensor:
         """Replaces `.grad` by the batch's mean gradient, sets the denominators, and returns the mean loss."""
-        subject = Subject(self._model)
-        names, batch = list(self._trained(subject)), subject.batch(x, y)
-        check_loss(self._loss, y)
-        totals = totals_of(
-            subject, batch, self._loss, names, self._run["cap"], checked_chunk_size(chunk_size)
-        )
+        with self._team.together() as facts:
+            subject = Subject(self._model)
+            names, batch = list(self._trained(subject)), subject.batch(x, y)
+            check_loss(self._loss, y)
+            totals = totals_of(
+                subject, batch, self._loss, names, self._run["cap"], checked_chunk_size(chunk_size)
+            )
+            facts |= self._team.describe(subject) | {"the trained parameters": names}
+        totals = over_ranks(self._team, totals)
         with torch.inference_mode(False):
             means = [gradient / max(1, totals.samples) for gradient in totals.gradients]
             sizes = torch.stack([mean.abs().sum(dtype=torch.float64) for mean in means]) + totals.norms
@@ -288,5 +305,6 @@ class LipschitzGD(torch.optim.Optimizer):
             "_model": self._model,
             "_loss": self._loss,
             "_run": self._run,
+            "_team": self._team,
             "_pending": None,
         }

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from lipkern import interrupts, kernels
 from lipkern.kernels import library
-from lipkern.kernels.network import Network, Objective
+from lipkern.kernels.network import Network, Objective, split_flat
 from lipkern.lipschitz.product import norm_product, spectral_bounds
-from lipkern.paths.fused import FusedPath, restricted, split_flat
+from lipkern.paths.fused import FusedPath, restricted
 from lipkern.training import groups, rule
 from lipkern.training.gradients import cheap_norms
 

@@ -27,6 +27,7 @@ def examples(device="cpu"):
         "outputs": chain,
         "sweep_norms": (*chain, int(Loss.SQUARED), new(7, 2), 0.5, [True] * 4),
         "sums": (*chain, int(Loss.SQUARED), new(7, 2), 0.5),
+        "tangents": (*chain, new(32)),
         "factors": chain,
         "input_norms": (*chain, 2.0),
         "gram": ([new(7, 3)], [new(7, 2, 5)], [new(4, 3)], [new(4, 2, 5)], [1.0], True, new(1, 14, 8)),

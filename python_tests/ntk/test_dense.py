@@ -1,6 +1,7 @@
 import copy
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -8,11 +9,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 import lipkern
-from lipkern import empirical_ntk
-from lipkern.ntk import dense
+from lipkern import empirical_ntk, memory
+from lipkern.ntk import tiles
 from python_tests.cases import Net, assert_accurate, assert_backend, cases, check, mlp, threads
 
-FORMS = list(dense.FORMS)
+FORMS = list(tiles.FORMS)
 
 
 @given(
@@ -68,7 +69,7 @@ def test_a_network_too_large_for_a_fused_sweep(target):
     "model", [mlp(4, 6, 4), Net(lambda m, x: x + m.a(m.a(x).tanh()))], ids=["fused", "loop"]
 )
 def test_factors_that_do_not_fit_go_in_tiles(target, monkeypatch, model, form):
-    monkeypatch.setattr(dense, "_FACTOR_BYTES", 4000)
+    monkeypatch.setattr(tiles, "_FACTOR_BYTES", 4000)
     model, x = copy.deepcopy(model).to(target.device), torch.randn(17, 4)
     check(empirical_ntk, model, x, form=form)
     check(empirical_ntk, model, x[:3], x, form=form)
@@ -115,3 +116,33 @@ def test_output_picks_from_a_structured_result():
     )
     with pytest.raises(TypeError, match="output="):
         empirical_ntk(model, x)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("others", [None, 5])
+def test_out_is_filled_tile_by_tile(target, monkeypatch, tmp_path, form, others):
+    model, x = mlp(3, 5, 2).to(target.device), torch.randn(13, 3)
+    x2 = others and torch.randn(others, 3)
+    expected = empirical_ntk(model, x, x2, form=form).cpu()
+    monkeypatch.setattr(memory, "CHUNK_BYTES", 200)
+    mapped = np.lib.format.open_memmap(tmp_path / "kernel.npy", "w+", np.float32, tuple(expected.shape))
+    strided = torch.full(expected.shape[::-1], math.nan).permute(*reversed(range(expected.ndim)))
+    for out in (mapped, strided):
+        assert empirical_ntk(model, x, x2, form=form, out=out) is out
+        assert_accurate(torch.as_tensor(out), expected)
+    assert others or form != "matrix" or torch.equal(strided, strided.T)
+
+
+def test_a_bad_out_is_refused_untouched():
+    model, x = mlp(3, 2), torch.ones(3, 3)
+    for out in (
+        torch.ones(3, 4),
+        x.double(),
+        x,
+        x.numpy(),
+        torch.ones(1).expand(3, 3),
+        x.clone().requires_grad_(),
+    ):
+        with pytest.raises(ValueError, match="out must"):
+            empirical_ntk(model, x, out=out)
+        assert (out == 1).all()

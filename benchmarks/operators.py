@@ -1,0 +1,81 @@
+"""The matrix-free kernel, beside torch.func and, where it is installed, curvlinops."""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, jvp, vjp
+
+import lipkern
+from benchmarks import jobs
+from benchmarks.contest import Contender, Contest, require_accuracy
+
+WIDTHS, EIGENPAIRS = (2, 64, 64, 64, 1), 10
+_CPU_CHUNK = 4096
+
+
+def _with_func(model: nn.Module, x: Tensor, v: Tensor, chunk: int) -> Tensor:
+    """A JVP of a VJP."""
+    parameters = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    functions = [functools.partial(functional_call, model, args=piece) for piece in x.split(chunk)]
+    pulled = [
+        vjp(function, parameters)[1](weights[:, None])[0]
+        for function, weights in zip(functions, v.split(chunk))
+    ]
+    direction = {name: sum(part[name] for part in pulled) for name in parameters}
+    return torch.cat([jvp(function, (parameters,), (direction,))[1][:, 0] for function in functions])
+
+
+def _with_curvlinops(model: nn.Module, x: Tensor) -> Callable[[Tensor], Tensor]:
+    from curvlinops import JacobianLinearOperator, TransposedJacobianLinearOperator
+
+    data = [(piece, piece[:, :1]) for piece in x.split(len(x) if x.is_cuda else _CPU_CHUNK)]
+    push, pull = (
+        kind(model, dict(model.named_parameters()), data, check_deterministic=False)
+        for kind in (JacobianLinearOperator, TransposedJacobianLinearOperator)
+    )
+    return lambda v: push @ (pull @ v)
+
+
+def product(samples: int, device: str) -> Contest:
+    model, x = jobs.network(WIDTHS, "tanh", device), torch.randn(samples, 2, device=device)
+    op, v = lipkern.NTKOperator(model, x), torch.randn(samples, device=device)
+
+    def check() -> float:
+        wide = jobs.network(WIDTHS, "tanh", device).double()
+        wide.load_state_dict(model.state_dict())
+        return require_accuracy(
+            op @ v, _with_func(model, x, v, 2**16), _with_func(wide, x.double(), v.double(), 2**16)
+        )
+
+    contenders = {
+        "lipkern": Contender(lambda: op @ v),
+        "torch.func": Contender(lambda: _with_func(model, x, v, samples), is_rival=True),
+        "chunked": Contender(lambda: _with_func(model, x, v, _CPU_CHUNK), is_rival=True),
+    }
+    if importlib.util.find_spec("curvlinops"):
+        contenders["curvlinops"] = Contender(functools.partial(_with_curvlinops(model, x), v), is_rival=True)
+    return Contest(
+        jobs.describe(WIDTHS, "tanh", samples), contenders, check, 2 * samples * (6 * 8384 - 2 * 128)
+    )
+
+
+def eigenpairs(device: str, samples: int = 10**6) -> Contest:
+    model, x = jobs.network(WIDTHS, "tanh", device), torch.randn(samples, 2, device=device)
+
+    def check() -> float:
+        exact = lipkern.reference.empirical_ntk(model, x[:500], dtype=torch.float64)
+        spectra = (torch.linalg.eigvalsh(kernel).flip(0)[:EIGENPAIRS] for kernel in (exact.float(), exact))
+        return require_accuracy(lipkern.NTKOperator(model, x[:500]).eigenpairs(EIGENPAIRS)[0], *spectra)
+
+    ours = Contender(lambda: lipkern.NTKOperator(model, x).eigenpairs(EIGENPAIRS), warms_up=False)
+    return Contest(f"top {EIGENPAIRS} of {jobs.describe(WIDTHS, 'tanh', samples)}", {"lipkern": ours}, check)
+
+
+CONTESTS = {
+    "product-100k": functools.partial(product, 10**5),
+    "product-1M": functools.partial(product, 10**6),
+    "eigenpairs-1M": eigenpairs,
+}

@@ -1,0 +1,93 @@
+"""What each of two gloo processes checks, against the same calls without a group."""
+
+import copy
+import datetime
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import lipkern
+from python_tests.cases import Net, assert_accurate, mlp
+from python_tests.training.by_hand import assert_same_weights
+
+
+def shard(tensor, cut):
+    return tensor[cut:] if dist.get_rank() else tensor[:cut]
+
+
+def equals_one_process(model, cut, group):
+    x, x2, y = (torch.randn(size, 4, dtype=torch.float64) for size in (7, 5, 7))
+    own, v = shard(x, cut), torch.randn(28, 2, dtype=torch.float64)
+    assert_accurate(
+        lipkern.empirical_ntk(model, own, group=group), shard(lipkern.empirical_ntk(model, x), cut)
+    )
+    cross = lipkern.empirical_ntk(model, x, x2, form="matrix")
+    assert_accurate(
+        lipkern.empirical_ntk(model, own, shard(x2, 4), form="matrix", group=group), shard(cross, 4 * cut)
+    )
+    wide = lipkern.NTKOperator(model, own, shard(x2, 4), group=group)
+    assert wide.shape == (28, 20)
+    assert_accurate(wide.T @ shard(v, 4 * cut), shard(cross.T @ v, 16))
+
+    op, alone = lipkern.NTKOperator(model, own, group=group), lipkern.NTKOperator(model, x)
+    assert_accurate(op.diagonal(), shard(alone.diagonal(), 4 * cut))
+    assert_accurate(op.eigenpairs(3)[0], alone.eigenpairs(3)[0])
+    assert_accurate(
+        op.solve(shard(v, 4 * cut), ridge=1, rtol=1e-12), shard(alone.solve(v, ridge=1, rtol=1e-12), 4 * cut)
+    )
+
+    for mine, whole in ((own, x), (lipkern.Box(0, 1),) * 2):
+        found = lipkern.lipschitz_lower(model, mine, samples=9, ascent_steps=0, group=group)
+        expected = lipkern.lipschitz_lower(model, whole, samples=9, ascent_steps=0)
+        assert found.value == pytest.approx(expected.value) and torch.equal(found.point, expected.point)
+
+    other, rate = copy.deepcopy(model), lipkern.rates.Exponential(0.1)
+    shared, single = lipkern.LipschitzGD(model, 0.1, rate, group=group), lipkern.LipschitzGD(other, 0.1, rate)
+    for _ in range(3):
+        assert_accurate(shared.backward(own, shard(y, cut)), single.backward(x, y))
+        shared.step(), single.step()
+    assert_same_weights(model, other)
+
+
+def a_product_sends_one_vector(group):
+    op = lipkern.NTKOperator(mlp(4, 9, 1), torch.randn(500, 4), group=group)
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as sent:
+        op @ torch.ones(500)
+    assert [size for call in sent.call_args_list if (size := call.args[0].numel()) > 3] == [55]
+
+
+def bad_input_raises_everywhere(group):
+    model, x, rank = mlp(4, 3, 1), torch.randn(3, 4), dist.get_rank()
+    op, opt = lipkern.NTKOperator(model, x, group=group), lipkern.LipschitzGD(model, 0.1, None, group=group)
+    moved = copy.deepcopy(model)
+    moved[0].bias.data += rank
+    calls = {
+        "4 features": lambda: lipkern.empirical_ntk(model, x[:, rank:], group=group),
+        "out must": lambda: lipkern.empirical_ntk(model, x, out=torch.empty(3, 6 + rank), group=group),
+        "weights must be the same": lambda: lipkern.NTKOperator(moved, x, group=group),
+        "v must": lambda: op @ torch.ones(3 + rank),
+        "columns of v": lambda: op @ torch.ones(3, 1 + rank),
+        "k must be the same": lambda: op.eigenpairs(1 + rank),
+        "ridge must": lambda: op.solve(torch.ones(3), ridge=-rank),
+        "p must": lambda: lipkern.lipschitz_lower(model, x, p=2 + rank, group=group),
+        "lr must": lambda: lipkern.LipschitzGD(model, rank, None, group=group),
+        "y must": lambda: opt.backward(x, x[rank:, :1]),
+        "non-finite": lambda: opt.backward(x / rank, x[:, :1]),
+    }
+    for message, call in calls.items():
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo", sys.argv[1], datetime.timedelta(seconds=60), 2, int(sys.argv[2]))
+    torch.manual_seed(0)
+    for first_rank_has in (2, 0, 7):
+        for each in (mlp(4, 6, 4), Net(lambda m, x: x + m.a(x).tanh())):
+            equals_one_process(each.double(), first_rank_has, dist.group.WORLD)
+    a_product_sends_one_vector(dist.group.WORLD)
+    bad_input_raises_everywhere(dist.group.WORLD)
+    dist.destroy_process_group()
