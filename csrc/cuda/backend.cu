@@ -2,6 +2,6 @@
 
 namespace lipkern::cuda {
 
-const Backend kBackend = {fits, outputs, norms, sums, factors, input_norms, gram, eigenvalues};
+const Backend kBackend = {fits, outputs, norms, sums, tangents, factors, input_norms, gram, eigenvalues};
 
 }  // namespace lipkern::cuda

@@ -8,6 +8,7 @@ bool fits(const Chain& chain, int device);
 void outputs(const OutputsJob& job, const Context& context);
 void norms(const NormsJob& job, const Context& context);
 void sums(const SumsJob& job, const Context& context);
+void tangents(const TangentsJob& job, const Context& context);
 void factors(const FactorsJob& job, const Context& context);
 void input_norms(const InputNormsJob& job, const Context& context);
 void gram(const GramJob& job, const Context& context);

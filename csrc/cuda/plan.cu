@@ -15,23 +15,22 @@ SweepPlan lay_out(const Chain& chain) {
   plan.tiles = T;
   Sweep& sweep = plan.sweep;
   sweep.depth = int(chain.depth);
-  int weight_tiles = 0;
   for (int l = 0; l < sweep.depth; ++l) {
     const auto& [in, out, weight, bias, f] = chain.layers[l];
     sweep.layers[l] = {static_cast<const float*>(weight),
                        static_cast<const float*>(bias),
                        int(in),
                        int(out),
-                       weight_tiles,
+                       plan.weight_tiles,
                        sweep.slope_tiles,
                        {f.function, float(f.scale), float(f.alpha), float(f.threshold)}};
-    weight_tiles += tiles_for(int(in), T) * tiles_for(int(out), T);
+    plan.weight_tiles += tiles_for(int(in), T) * tiles_for(int(out), T);
     sweep.slope_tiles += tiles_for(int(out), T);
   }
   sweep.tables_offset = sizeof(FirstWeights<T>);
   // Rows of a weight tile that start on a 128-byte line load without bank conflicts.
   sweep.weights_offset = ceil_div(sweep.tables_offset + sweep.depth * int(sizeof(LayerTable<T>)), 128) * 128;
-  sweep.stashes_offset = sweep.weights_offset + weight_tiles * int(sizeof(WeightTile));
+  sweep.stashes_offset = sweep.weights_offset + plan.weight_tiles * int(sizeof(WeightTile));
   return plan;
 }
 

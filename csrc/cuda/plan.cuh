@@ -58,7 +58,8 @@ struct StashNeeds {
 
 struct SweepPlan {
   Sweep sweep;
-  int tiles;  // T: 2, 4 or 8
+  int tiles;         // T: 2, 4 or 8
+  int weight_tiles;  // of all layers
   dim3 grid;
   int warps, shared_bytes;
 };

@@ -87,17 +87,51 @@ __device__ __forceinline__ PerRow<float> warp_norms(Tile (&strip)[T], int width,
   return sum;
 }
 
-// 16 x 16 weights, split. A layer's tiles are in row-major order.
+// 16 x 16 weights, split, in shared memory. A layer's tiles are in row-major order.
 struct WeightTile {
   uint4 octet[2][2][kTile];  // [kHi or kLo][input / 8][output]
+
+  template <bool Backward>
+  __device__ __forceinline__ void warp_load(uint32_t (&hi)[4], uint32_t (&lo)[4]) const {
+    const int lane = lane_index();
+    const int half = Backward ? lane / 16 : lane / 8 % 2;
+    const int row = Backward ? lane % 16 : lane / 16 * 8 + lane % 8;
+    ptx::ldmatrix<Backward>(hi, &octet[kHi][half][row]);
+    ptx::ldmatrix<Backward>(lo, &octet[kLo][half][row]);
+  }
 };
 
-// The first `In` tiles of the strip, times `up`, times W^T or W, into its first `Out` tiles.
-template <int In, int Out, bool Backward, int T>
-__device__ __forceinline__ void warp_multiply_tiles(Tile (&strip)[T], PerRow<float> up, const WeightTile* w) {
-  const int lane = lane_index();
-  const int octet = Backward ? lane / 16 : lane / 8 % 2;
-  const int row = Backward ? lane % 16 : lane / 16 * 8 + lane % 8;
+// The same in global memory, which ldmatrix cannot read: each lane's registers lie ready for mma.
+struct FragmentTile {
+  uint4 fragment[2][32];  // [kHi or kLo][lane]
+
+  // Writes this lane's share of weight(output, input) * up.
+  template <class Weight>
+  __device__ __forceinline__ void fill(float up, Weight weight) {
+    uint32_t hi[4], lo[4];
+#pragma unroll
+    for (int q = 0; q < 4; ++q) {
+      const int output = q / 2 * 8 + lane_index() / kQuad, input = q % 2 * 8 + lane_column();
+      split_pair(weight(output, input), weight(output, input + 1), up, hi[q], lo[q]);
+    }
+    fragment[kHi][lane_index()] = {hi[0], hi[1], hi[2], hi[3]};
+    fragment[kLo][lane_index()] = {lo[0], lo[1], lo[2], lo[3]};
+  }
+
+  template <bool Backward>
+  __device__ __forceinline__ void warp_load(uint32_t (&hi)[4], uint32_t (&lo)[4]) const {
+    static_assert(!Backward, "the fragments are those of the forward product");
+    const uint4 h = fragment[kHi][lane_index()], l = fragment[kLo][lane_index()];
+    hi[0] = h.x, hi[1] = h.y, hi[2] = h.z, hi[3] = h.w;
+    lo[0] = l.x, lo[1] = l.y, lo[2] = l.z, lo[3] = l.w;
+  }
+};
+
+// The first `In` tiles of the strip, times `up`, times W^T or W. Calls take(j, e, value) on element e of
+// each of the `Out` tiles, by when the whole strip has been read.
+template <int In, int Out, bool Backward, int T, class Weights, class Take>
+__device__ __forceinline__ void warp_multiply_tiles(Tile (&strip)[T], PerRow<float> up, const Weights* w,
+                                                    Take take) {
   uint32_t a[In][2][4];
 #pragma unroll
   for (int k = 0; k < In; ++k)
@@ -110,10 +144,8 @@ __device__ __forceinline__ void warp_multiply_tiles(Tile (&strip)[T], PerRow<flo
     float large[2][4] = {}, small[2][4] = {};
 #pragma unroll
     for (int k = 0; k < In; ++k) {
-      const WeightTile& tile = w[Backward ? k * Out + j : j * In + k];
       uint32_t hi[4], lo[4];
-      ptx::ldmatrix<Backward>(hi, &tile.octet[kHi][octet][row]);
-      ptx::ldmatrix<Backward>(lo, &tile.octet[kLo][octet][row]);
+      w[Backward ? k * Out + j : j * In + k].template warp_load<Backward>(hi, lo);
       ptx::mma(small[0], a[k][kLo], hi[0], hi[1]);
       ptx::mma(small[1], a[k][kLo], hi[2], hi[3]);
       ptx::mma(large[0], a[k][kHi], hi[0], hi[1]);
@@ -122,26 +154,49 @@ __device__ __forceinline__ void warp_multiply_tiles(Tile (&strip)[T], PerRow<flo
       ptx::mma(small[1], a[k][kHi], lo[2], lo[3]);
     }
 #pragma unroll
-    for (int e = 0; e < 8; ++e) strip[j].at[e] = large[e / 4][e % 4] + small[e / 4][e % 4];
+    for (int e = 0; e < 8; ++e) take(j, e, large[e / 4][e % 4] + small[e / 4][e % 4]);
   }
+}
+
+// The same for a strip `from` columns wide and a product `to` columns wide.
+template <bool Backward, int T, class Weights, class Take>
+__device__ __forceinline__ void warp_scaled_product(Tile (&strip)[T], PerRow<Scale> scales, int from, int to,
+                                                    const Weights* weights, Take take) {
+  const PerRow<float> up{{scales[0].up(), scales[1].up()}};
+  if (from > kTile && to > kTile)
+    warp_multiply_tiles<T, T, Backward>(strip, up, weights, take);
+  else if (from > kTile)
+    warp_multiply_tiles<T, 1, Backward>(strip, up, weights, take);
+  else if (to > kTile)
+    warp_multiply_tiles<1, T, Backward>(strip, up, weights, take);
+  else
+    warp_multiply_tiles<1, 1, Backward>(strip, up, weights, take);
+}
+
+__device__ inline PerRow<TwoSteps> steps_down(PerRow<Scale> scales, Scale weight_scale) {
+  return {{two_steps(scales[0].exponent + weight_scale.exponent),
+           two_steps(scales[1].exponent + weight_scale.exponent)}};
 }
 
 // Replaces a strip `from` columns wide by its product with W^T, or with W if `Backward`, `to` columns wide.
 template <bool Backward, int T>
 __device__ __forceinline__ void warp_multiply(Tile (&strip)[T], PerRow<Scale> scales, int from, int to,
                                               const WeightTile* weights, Scale weight_scale) {
-  const PerRow<float> up{{scales[0].up(), scales[1].up()}};
-  if (from > kTile && to > kTile)
-    warp_multiply_tiles<T, T, Backward>(strip, up, weights);
-  else if (from > kTile)
-    warp_multiply_tiles<T, 1, Backward>(strip, up, weights);
-  else if (to > kTile)
-    warp_multiply_tiles<1, T, Backward>(strip, up, weights);
-  else
-    warp_multiply_tiles<1, 1, Backward>(strip, up, weights);
-  const PerRow<TwoSteps> down{{two_steps(scales[0].exponent + weight_scale.exponent),
-                               two_steps(scales[1].exponent + weight_scale.exponent)}};
+  warp_scaled_product<Backward>(strip, scales, from, to, weights,
+                                [&](int j, int e, float v) { strip[j].at[e] = v; });
+  const PerRow<TwoSteps> down = steps_down(scales, weight_scale);
   for_each_value(strip, to, [&](float& v, int r, int) { v = v * down[r].first * down[r].second; });
+}
+
+// Adds a strip's product with W^T to `sum`, and leaves the strip as it is.
+template <int T>
+__device__ __forceinline__ void warp_add_product(Tile (&sum)[T], Tile (&strip)[T], PerRow<Scale> scales,
+                                                 int from, int to, const FragmentTile* weights,
+                                                 Scale weight_scale) {
+  const PerRow<TwoSteps> down = steps_down(scales, weight_scale);
+  warp_scaled_product<false>(strip, scales, from, to, weights, [&](int j, int e, float v) {
+    sum[j].at[e] = fmaf(v * down[row_of(e)].first, down[row_of(e)].second, sum[j].at[e]);
+  });
 }
 
 // Tiles that a warp puts aside. A lane needs no barrier to read what it wrote itself.

@@ -75,6 +75,25 @@ __device__ __forceinline__ void select_output(Tile (&strip)[T], int outputs, int
   for_each_value(strip, outputs, [&](float& v, int, int offset) { v = offset == chosen ? 1.f : 0.f; });
 }
 
+// Each warp writes the largest finite magnitude among its share of the values.
+__device__ __forceinline__ void block_find_bounds(const float* values, int count, float* warp_bounds) {
+  float bound = 0.f;
+#pragma unroll 4
+  for (int i = threadIdx.x; i < count; i += blockDim.x) {
+    const float magnitude = fabsf(values[i]);
+    if (magnitude < INFINITY) bound = fmaxf(bound, magnitude);
+  }
+  bound = warp_largest(bound);
+  if (lane_index() == 0) warp_bounds[warp_index()] = bound;
+}
+
+__device__ __forceinline__ Scale scale_for_bounds(const float* warp_bounds) {
+  float bound = 0.f;
+#pragma unroll 1
+  for (int w = 0; w < warp_count(); ++w) bound = fmaxf(bound, warp_bounds[w]);
+  return scale_for(bound);
+}
+
 // Fills in the biases, and each warp's share of the search for every layer's largest finite weight.
 template <int T>
 __device__ void block_load_tables(Network<T> network, int64_t run) {
@@ -83,14 +102,7 @@ __device__ void block_load_tables(Network<T> network, int64_t run) {
   for (int l = 0; l < sweep.depth; ++l) {
     const SweepLayer& layer = sweep.layers[l];
     const int count = layer.in * layer.out;
-    float bound = 0.f;
-#pragma unroll 4
-    for (int i = threadIdx.x; i < count; i += blockDim.x) {
-      const float magnitude = fabsf(layer.weight[run * count + i]);
-      if (magnitude < INFINITY) bound = fmaxf(bound, magnitude);
-    }
-    bound = warp_largest(bound);
-    if (lane_index() == 0) network.table(l).warp_bounds[warp_index()] = bound;
+    block_find_bounds(layer.weight + run * count, count, network.table(l).warp_bounds);
     const int i = threadIdx.x;  // a block has at least 16 T threads
     if (i < kTile * T)
       network.table(l).bias[i] = layer.bias && i < layer.out ? layer.bias[run * layer.out + i] : 0.f;
@@ -109,10 +121,7 @@ template <int T>
 __device__ void block_split_weights(Network<T> network, int64_t run) {
   for (int l = 0; l < network.sweep.depth; ++l) {
     const SweepLayer& layer = network.sweep.layers[l];
-    float bound = 0.f;
-#pragma unroll 1
-    for (int w = 0; w < warp_count(); ++w) bound = fmaxf(bound, network.table(l).warp_bounds[w]);
-    const Scale scale = scale_for(bound);
+    const Scale scale = scale_for_bounds(network.table(l).warp_bounds);
     if (threadIdx.x == 0) network.table(l).weight_scale = scale;
     const int in_tiles = tiles_for(layer.in, T), half = lane_index() / kTile, row = lane_index() % kTile;
 #pragma unroll 1
@@ -201,11 +210,17 @@ __device__ __forceinline__ Activated finish_tile(const SweepLayer& layer, const 
   return result;
 }
 
+struct Unobserved {
+  __device__ void operator()(int, PerRow<Scale>) const {}
+  __device__ void operator()(int, int, const Tile&) const {}
+};
+
 // Leaves the group's outputs in the strip, and the slopes in the stash if the plan has room for them.
-// Calls observe(l, scales) while the strip holds the input of layer l.
-template <int T, class Observe>
+// Calls observe(l, scales) while the strip holds the input of layer l, and then
+// observe_slopes(l, j, slopes) for each tile j of that layer's output.
+template <int T, class Observe, class ObserveSlopes = Unobserved>
 __device__ __forceinline__ void warp_forward(Network<T> network, const Group& group, Tile (&strip)[T],
-                                             Observe observe) {
+                                             Observe observe, ObserveSlopes observe_slopes = {}) {
   const Sweep& sweep = network.sweep;
   const float* x = sweep.x + group.run * sweep.x_run_stride;
   load_strip(strip, sweep.inputs(), group, x);
@@ -223,6 +238,7 @@ __device__ __forceinline__ void warp_forward(Network<T> network, const Group& gr
     for_each_tile<T>(layer.out, [&](int j) {
       const Activated result = finish_tile(layer, network.table(l).bias, j, strip[j]);
       strip[j] = result.values;
+      observe_slopes(l, j, result.slopes);
       if (sweep.slope_tiles) group.slopes.store(layer.first_slope_tile + j, result.slopes);
     });
   }
@@ -260,9 +276,5 @@ __device__ __forceinline__ void warp_backward(Network<T> network, const Group& g
                         network.table(l).weight_scale);
   }
 }
-
-struct Unobserved {
-  __device__ void operator()(int, PerRow<Scale>) const {}
-};
 
 }  // namespace lipkern::cuda

@@ -111,6 +111,15 @@ def sums(network, x, loss, y, scale=1.0, statistics=True, allocations=None):
     return in_both_orders(job, allocations)
 
 
+def tangents(network, x, direction, allocations=None):
+    def job(context):
+        result = poisoned(x.shape[1], network.widths[-1])
+        backend().tangents(context, chain(network), x.shape[1], rows(x), address(direction), address(result))
+        return [result]
+
+    return in_both_orders(job, allocations)[0]
+
+
 def factors(network, x):
     """Returns the inputs of all layers but the first, then the signals of all layers."""
     samples, hidden, width = x.shape[1], network.widths[1:-1], network.widths[-1]

@@ -100,6 +100,23 @@ class Network:
         caps = [a.double().norm(dim=-1) * norms[-1] for a in values[:-1]]
         return [g.flatten(1) for g in gradients] + [row.sum(1) for row in (*norms, *caps, losses)]
 
+    def tangents(self, x, direction, dtype):
+        """[samples, outputs]: the derivative in the length of a step along the flat direction."""
+        parts = direction.to(dtype).split(self.gradient_sizes)
+
+        def outputs_after(step):
+            layers = [
+                replace(
+                    layer,
+                    weight=layer.weight.to(dtype) + step * weight.view_as(layer.weight),
+                    bias=(0 if layer.bias is None else layer.bias.to(dtype)) + step * bias[None],
+                )
+                for layer, weight, bias in zip(self.layers, parts[::2], parts[1::2])
+            ]
+            return Network(layers).outputs(x, dtype)[0]
+
+        return torch.autograd.functional.jvp(outputs_after, *torch.tensor([0, 1], dtype=dtype))[1]
+
     def factors(self, x, dtype):
         values, sums = self.trace(x, dtype)
         signals = [g[0] for g in jacobians(values[-1], sums)]
