@@ -1,0 +1,122 @@
+"""How near descent comes to a stationary point, and the curvature that this depends on."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lipkern import memory
+from lipkern.capture import guard
+from lipkern.capture.rules import refuse_random
+from lipkern.capture.subject import Subject
+from lipkern.data import Array, Batch, call_model, checked_chunk_size
+from lipkern.distributed import Team
+from lipkern.errors import finite_number, positive_number
+from lipkern.ntk.iterative import top_eigenpairs
+from lipkern.theory.regression import real_tensor
+
+_RTOL = 1e-6
+
+
+def convergence_bound(
+    initial_loss: float, step_sizes: Array | Sequence[float] | Sequence[Sequence[float]], *, smoothness: float
+) -> float:
+    """Bounds the smallest squared gradient norm among the points that full-batch descent steps from.
+
+    Step sizes with a finite sum do not drive it to zero.
+
+    Args:
+        initial_loss: The value at the start, of a loss that is never negative.
+        step_sizes: The rates used, [steps], or [steps, blocks] where each weight and bias has its own.
+        smoothness: A Lipschitz constant of the loss's gradient along the whole path.
+
+    >>> convergence_bound(2.0, [0.25] * 100, smoothness=4)
+    0.16
+    """
+    if (initial_loss := finite_number("initial_loss", initial_loss)) < 0:
+        raise ValueError(f"initial_loss must be at least 0, as the bound assumes, got {initial_loss}")
+    if isinstance(step_sizes, list | tuple):
+        step_sizes = torch.tensor(step_sizes, dtype=torch.float64)
+    sizes = real_tensor("step_sizes", step_sizes)
+    if sizes.ndim not in (1, 2) or not sizes.numel():
+        raise ValueError(f"step_sizes must be [steps] or [steps, blocks], got shape {tuple(sizes.shape)}")
+    if not (sizes >= 0).all():
+        raise ValueError(f"step_sizes must be at least 0, got {sizes.min().item()}")
+    if (sizes > (limit := 1 / positive_number("smoothness", smoothness))).any():
+        raise ValueError(
+            f"the bound assumes step_sizes of at most 1 / smoothness, {limit:.6g}, got {sizes.max():.6g}"
+        )
+    total = sizes.double().reshape(len(sizes), -1).amin(1).sum().item()
+    return 2 * initial_loss / total if total else math.inf
+
+
+def _outputs(session: guard.Session, chunk: Batch) -> Tensor:
+    output = session.run(lambda: call_model(session.subject.model, chunk.inputs()))
+    if not isinstance(output, Tensor):
+        raise TypeError(f"the model must return a tensor, got {type(output).__name__}")
+    return output
+
+
+def _squared_errors(session: guard.Session, chunk: Batch) -> Tensor:
+    """Summed over the samples, and averaged over each one's outputs."""
+    output, target = _outputs(session, chunk), chunk.targets()
+    if output.numel() != target.numel():
+        raise ValueError(
+            f"y must have the shape of the model's output, {tuple(output.shape)}, got {tuple(target.shape)}"
+        )
+    return (output - target.reshape(output.shape)).square().mean() * chunk.size
+
+
+def _gradient(value: Tensor, leaves: list[list[Tensor]], create_graph: bool) -> Tensor:
+    """By each parameter, whose leaves add up, as one vector."""
+    flat = [leaf for own in leaves for leaf in own]
+    parts = iter(
+        torch.autograd.grad(value, flat, retain_graph=True, create_graph=create_graph, materialize_grads=True)
+        if value.requires_grad
+        else map(torch.zeros_like, flat)
+    )
+    return torch.cat([torch.stack([next(parts).double() for _ in own]).sum(0).flatten() for own in leaves])
+
+
+def local_smoothness(model: nn.Module, x: Any, y: Array, *, chunk_size: int | None = None) -> float:
+    """The spectral norm of the mean squared error's Hessian in the parameters, at their present values.
+
+    It comes from Hessian products in float64. It is an estimate of `convergence_bound`'s `smoothness` and
+    no bound: the curvature changes along the path, and a ReLU's kinks do not show in it.
+
+    Args:
+        x, y: Inputs [N, ...], and targets with as many elements as the model's outputs.
+        chunk_size: Samples at a time. The default bounds an MLP's memory by itself.
+
+    >>> round(local_smoothness(nn.Linear(1, 1, bias=False), torch.tensor([[3.0]]), torch.zeros(1)), 6)
+    18.0
+    """
+    subject = Subject(model, torch.float64)
+    names, batch = subject.trainable(), subject.batch(x, real_tensor("y", y))
+    if not batch.size:
+        raise ValueError("x must hold at least one sample, got none")
+    size = sum(subject.parameters[name].numel() for name in names)
+    step = checked_chunk_size(chunk_size) or memory.samples_per_chunk(8 * size, subject.device)
+    with guard.session(subject) as session:
+        refuse_random(lambda: _outputs(session, batch.take(0, step)), subject.device)
+        leaves = [session.leaves(name) for name in names]
+
+        def hessian_times(block: Tensor) -> Tensor:
+            total = torch.zeros_like(block)
+            for _, chunk in batch.chunks(step):
+                errors = _squared_errors(session, chunk)
+                guard.refuse_reentrant_checkpoints(errors)
+                gradient = _gradient(errors, leaves, True)
+                total += torch.stack([_gradient(gradient @ column, leaves, False) for column in block.T], 1)
+                if not (errors.isfinite() and total.isfinite().all()):
+                    raise ValueError("x, y and the model must give a finite Hessian, got NaN or infinity")
+            return total / batch.size
+
+        # The Hessian may be indefinite; its square is not.
+        like = torch.empty(size, dtype=torch.float64, device=subject.device)
+        values, _ = top_eigenpairs(
+            Team(None), lambda block: hessian_times(hessian_times(block)), like, size, 1, _RTOL
+        )
+    return values.sqrt().item()
