@@ -35,6 +35,8 @@ function(add_instruction_set name)
   add_library(${name} OBJECT csrc/cpu/backend.cpp)
   target_compile_definitions(${name} PRIVATE LIPKERN_ISA=${name})
   target_compile_options(${name} PRIVATE -ffp-contract=fast -fno-math-errno -fno-strict-aliasing ${ARGN})
+  # Lets GCC interleave the activations' long chains of dependent steps.
+  target_compile_options(${name} PRIVATE "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
   set(kernels ${kernels} ${name} PARENT_SCOPE)
 endfunction()
 

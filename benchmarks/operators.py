@@ -33,7 +33,7 @@ def _with_curvlinops(model: nn.Module, x: Tensor) -> Callable[[Tensor], Tensor]:
 
     data = [(piece, piece[:, :1]) for piece in x.split(len(x) if x.is_cuda else _CPU_CHUNK)]
     push, pull = (
-        kind(model, dict(model.named_parameters()), data, check_deterministic=False)
+        kind(model, list(model.parameters()), data, check_deterministic=False)
         for kind in (JacobianLinearOperator, TransposedJacobianLinearOperator)
     )
     return lambda v: push @ (pull @ v)

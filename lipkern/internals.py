@@ -10,6 +10,9 @@ from torch import Tensor, nn
 from torch.nn.modules import module as _module
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
+# One call for a list of tensors.
+each_addcmul: Any = torch._foreach_addcmul
+each_difference: Any = torch._foreach_sub
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

@@ -8,12 +8,13 @@ import torch
 
 CHUNK_BYTES = 32 << 20  # what one chunk of samples may hold on a CPU
 _GPU_CHUNKS = 16  # a GPU needs this many times as much work at once to be busy
+_CPU = torch.device("cpu")
 _ALWAYS_FITS = 64 << 20  # asking the system costs more than a small call
 _CGROUP_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def samples_per_chunk(bytes_per_sample: int, device: torch.device) -> int:
-    budget = CHUNK_BYTES * (1 if device.type == "cpu" else _GPU_CHUNKS)
+    budget = CHUNK_BYTES * (1 if device == _CPU else _GPU_CHUNKS)
     return max(1, budget // max(1, bytes_per_sample))
 
 

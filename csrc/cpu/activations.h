@@ -9,11 +9,13 @@ namespace lipkern::LIPKERN_ISA {
 template <class T, class F>
 LIPKERN_INLINE void apply(T scale, Vec<T>* __restrict z, Vec<T>* __restrict slopes, int64_t count,
                           F function) {
-  _Pragma("GCC unroll 2") for (int64_t i = 0; i < count; ++i) {
-    Vec<T> value, slope;
-    function(z[i] * scale, value, slope);
-    z[i] = value;
-    slopes[i] = slope * scale;
+  // One function is a long chain of dependent steps, so a column's vectors go through it side by side.
+  for (int64_t i = 0; i < count; i += kVectors) {
+    Vec<T> value[kVectors], slope[kVectors];
+    LIPKERN_UNROLL
+    for (int v = 0; v < kVectors; ++v) function(z[i + v] * scale, value[v], slope[v]);
+    LIPKERN_UNROLL
+    for (int v = 0; v < kVectors; ++v) z[i + v] = value[v], slopes[i + v] = slope[v] * scale;
   }
 }
 

@@ -83,8 +83,7 @@ LIPKERN_INLINE Vec<T> hyperbolic_tangent(Vec<T> x) {
     // With x = n ln2/2 + r and s = 2^n, the addition formula gives
     // tanh x = ((s-1) + (s+1) tanh r) / ((s+1) + (s-1) tanh r). Tiny x has n = 0, so nothing cancels.
     constexpr float rounder = kRounder<float> + 127;
-    x = x > flat ? splat(flat) : x;
-    x = x < -flat ? splat(-flat) : x;
+    x = clamped(x, flat);
     const Vec<T> shifted = x * 2.88539008f + rounder;
     const Vec<T> r = x - (shifted - rounder) * 0.34657359f, square = r * r;
     const Vec<T> t = r + (r * square) * (square * 0.1311f - 0.33331236f);

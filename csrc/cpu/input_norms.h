@@ -95,10 +95,10 @@ void compute(const InputNormsJob& job, const Context& context) {
                   lines.norms(sweep, job.norm, norms);
                   store_column(static_cast<T*>(job.norms) + sweep.run * job.samples + sweep.first, norms,
                                sweep.count);
-                  Leader<T> leader = leaders[task];
+                  Leader<T>& leader = leaders[task];
+                  if (!any(~(larger(larger(norms[0], norms[1]), norms[2]) <= leader.value))) return;
                   for (int64_t s = 0; s < sweep.count; ++s)
                     leader.offer(elements<T>(norms)[s], sweep.first + s);
-                  leaders[task] = leader;
                 });
   for (int64_t run = 0; run < job.chain.runs; ++run) {
     Leader<T>* own = leaders + run * split.per_run;

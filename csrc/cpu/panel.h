@@ -42,6 +42,7 @@ void gather_panel(Vec<T>* panel, int64_t count, int64_t width, Row row) {
 
 template <class T>
 void load_panel(Vec<T>* panel, const T* rows, int64_t count, int64_t width) {
+  if (width == 1 && count == kTile<T>) return copy(elements<T>(panel), rows, kTile<T>);
   gather_panel<T>(panel, count, width, [=](int64_t s) { return rows + s * width; });
 }
 
@@ -50,8 +51,8 @@ template <class T>
 void store_panel(T* rows, int64_t stride, const Vec<T>* panel, int64_t count, int64_t width) {
   constexpr int lanes = kLanes<T>;
   if (width < lanes) {
-    for (int64_t s = 0; s < count; ++s)
-      for (int64_t k = 0; k < width; ++k) rows[s * stride + k] = elements<T>(panel)[k * kTile<T> + s];
+    for (int64_t k = 0; k < width; ++k)
+      for (int64_t s = 0; s < count; ++s) rows[s * stride + k] = elements<T>(panel)[k * kTile<T> + s];
     return;
   }
   for (int v = 0; v * lanes < count; ++v)

@@ -6,6 +6,10 @@
 #include <cstdint>
 #include <type_traits>
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 #define LIPKERN_INLINE inline __attribute__((always_inline))
 #define LIPKERN_UNROLL _Pragma("GCC unroll 32")
 
@@ -99,6 +103,17 @@ LIPKERN_INLINE Bits<T> sign_bit(Vec<T> x) {
 template <class T>
 LIPKERN_INLINE Vec<T> magnitude(Vec<T> x) {
   return Vec<T>(Bits<T>(x) & ~Bits<T>(splat(T(-0.0))));
+}
+
+// Brings x into [-limit, limit], and keeps a NaN. Compilers do not find these instructions themselves.
+LIPKERN_INLINE Vec<float> clamped(Vec<float> x, float limit) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_max_ps(0xffff, splat(-limit), _mm512_maskz_min_ps(0xffff, splat(limit), x));
+#elif defined(__AVX2__)
+  return _mm256_max_ps(splat(-limit), _mm256_min_ps(splat(limit), x));
+#else
+  return x > limit ? splat(limit) : x < -limit ? splat(-limit) : x;
+#endif
 }
 
 // The larger of two, or NaN if either is.

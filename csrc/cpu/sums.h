@@ -37,7 +37,7 @@ class Sums {
   void run() const {
     const int64_t runs = job_.chain.runs, tiles = ceil_div(job_.samples, kTile<T>);
     const int64_t affordable = greater(2, kTotalsBytes / (size_ * kVectorBytes * runs));
-    const int64_t wanted = ceil_div(tiles, greater(kLeastTiles, fine_split(net_, job_.samples, 3).tiles));
+    const int64_t wanted = greater(ceil_div(tiles, kLeastTiles), lesser(tiles, ceil_div(kFewestTasks, runs)));
     const int64_t length = ceil_div(tiles, lesser(lesser(affordable, kMostSegments), wanted));
     const Split split{length, ceil_div(tiles, length)};
     V* totals = allocate<V>(context_, size_, runs * split.per_run);
@@ -59,7 +59,8 @@ class Sums {
   }
 
  private:
-  static constexpr int64_t kTotalsBytes = 32 << 20, kMostSegments = 128, kLeastTiles = 4, kRowsPerTask = 32;
+  static constexpr int64_t kTotalsBytes = 32 << 20, kMostSegments = 128, kLeastTiles = 8, kFewestTasks = 4,
+                           kRowsPerTask = 32;
 
   void add_tile(const Sweep<T>& sweep, V* totals) const {
     V index[kVectors], losses[kVectors], *norms = sweep.spare + spare_,
@@ -115,9 +116,10 @@ class Sums {
   }
 
   double across_lanes(const V* first, int64_t segments) const {
-    double sum = 0;
+    double lanes[kLanes<T>] = {}, sum = 0;
     for (int64_t s = 0; s < segments; ++s)
-      for (int lane = 0; lane < kLanes<T>; ++lane) sum += first[s * size_][lane];
+      for (int lane = 0; lane < kLanes<T>; ++lane) lanes[lane] += elements<T>(first + s * size_)[lane];
+    for (double lane : lanes) sum += lane;
     return sum;
   }
 

@@ -56,8 +56,17 @@ class Subject:
         self.result_dtype = torch.float64 if self.dtype is torch.float64 else widest
 
     def _walk(self) -> None:
-        for prefix, module in self.model.named_modules():
+        """In the order of `named_modules`, whose nested generators would be much of a small call."""
+        pending: list[tuple[str, Any]] = [("", self.model)]
+        seen = {id(None)}
+        while pending:
+            prefix, module = pending.pop()
+            if id(module) in seen:
+                continue
+            seen.add(id(module))
             self.modules.append(module)
+            if inner := internals.children(module).items():
+                pending += [(f"{prefix}.{name}" if prefix else name, child) for name, child in inner][::-1]
             if isinstance(module, internals.BatchNorm) and (module.training or module.running_mean is None):
                 raise UnsupportedModel(
                     f"{type(module).__name__} {prefix!r} normalises with the batch's statistics, which mixes "

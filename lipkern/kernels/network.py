@@ -63,8 +63,9 @@ def flat_size(weights: list[Tensor]) -> int:
 def split_flat(network: Network, flat: Tensor) -> list[Tensor]:
     """Views of a flat gradient: each weight's, then its bias's."""
     shapes = [shape for weight in network.weights for shape in (weight.shape[-2:], weight.shape[-2:-1])]
+    parts = flat.split_with_sizes([*map(math.prod, shapes)], -1)
     return [
-        part.unflatten(-1, shape) for part, shape in zip(flat.split([*map(math.prod, shapes)], -1), shapes)
+        part if len(shape) == 1 else part.view(*part.shape[:-1], *shape) for part, shape in zip(parts, shapes)
     ]
 
 

@@ -78,9 +78,9 @@ class FusedPath(Path):
         """A chain has no random step."""
 
     def default_chunk(self, batch: Batch) -> int:
-        inputs, outputs = self.network.weights[0].shape[-1], math.prod(self.chain.output_shape)
-        data = self.subject.result_dtype.itemsize * (inputs + 4 * outputs)
-        return memory.samples_per_chunk(data + self.engine.working_bytes(self.network), self.subject.device)
+        elements = self.network.weights[0].shape[1] + 4 * math.prod(self.chain.output_shape)
+        held = self.subject.result_dtype.itemsize * elements + self.engine.working_bytes(self.network)
+        return memory.samples_per_chunk(held, self.subject.device)
 
     def count_outputs(self, batch: Batch) -> int:
         return math.prod(self.chain.output_shape)

@@ -20,7 +20,7 @@ from lipkern.lipschitz.lower import lipschitz_lower, points_batch
 from lipkern.lipschitz.product import largest_slope, norm_product
 from lipkern.paths import FusedPath
 from lipkern.progress import shown
-from lipkern.training import groups, structure
+from lipkern.training import groups, structure, tracking
 from lipkern.training.optimizer import LipschitzGD
 from lipkern.training.stacked import Stack
 
@@ -149,14 +149,14 @@ def _tracked_points(
 def _one_by_one(
     optimisers: list[LipschitzGD],
     batches: list[Batch],
-    epochs: Iterable[int],
+    epochs: Iterable[bool],
     chunk_size: int | None,
     track: Any,
     **search: Any,
 ) -> Tensor:
-    """[4, runs, epochs], NaN where a figure is not asked for or not proven."""
+    """`epochs` says of each whether bounds are due. The result is [4, runs, epochs], NaN where absent."""
     rows: list[list[float]] = []
-    for _ in epochs:
+    for is_due in epochs:
         for optimiser, batch in zip(optimisers, batches):
             model, lower, upper = optimiser._model, torch.nan, torch.nan
             if track is not None and not rows:  # refuse before any step
@@ -164,6 +164,9 @@ def _one_by_one(
                 lipschitz_lower(model, track, **search)
             loss = optimiser.backward(batch.x, batch.y, chunk_size=chunk_size).item()
             optimiser.step()
+            if not is_due:
+                rows.append([loss, lower, upper, torch.nan])
+                continue
             if track is not None:
                 lower = lipschitz_lower(model, track, **search).value
                 upper = norm_product(structure.chain_of(Subject(model), batch.sample_shape()).network).item()
@@ -187,6 +190,7 @@ def fit(
     lr: float,
     rate: groups.RateFunction | None = None,
     track: Any = None,
+    track_every: int = 1,
     samples: int = 6000,
     seed: int = 0,
     loss: LossFunction | None = F.mse_loss,
@@ -207,6 +211,7 @@ def fit(
         models: One module, or a list of one architecture.
         x, y: The data of all runs. With a list of models, a list gives each run its own.
         track: A `Box` or points, on which to take the sampled lower bound, with the norm product.
+        track_every: Takes the bounds only after every so many epochs, and the last. The rest are NaN.
         samples, seed: The points drawn from a box, once, for all runs and epochs.
         progress: Shows a bar once the run has taken two seconds.
 
@@ -225,6 +230,7 @@ def fit(
     )
     data = (_per_run(name, value, len(subjects), is_listed) for name, value in (("x", x), ("y", y)))
     batches = [subject.batch(inputs, targets) for subject, inputs, targets in zip(subjects, *data)]
+    track_every = whole_number("track_every", track_every, 1)
     check_loss(loss, y)
     if not all(batch.size for batch in batches):
         raise ValueError("x must hold at least one sample to train on, got none")
@@ -243,22 +249,14 @@ def fit(
     counter = shown(range(epochs), "epochs", progress)
     with torch.inference_mode(False), arithmetic.plain_values(subjects[0].device):
         if stack := None if chunk_size else _stack_of(optimisers, subjects, batches, epochs):
-            if track is not None:
-                stack.points = _tracked_points(stack.paths[0], track, batches[0], samples, seed)
-            try:
-                is_finite = all(map(stack.epoch, counter))
-            finally:
-                stack.write_back()
-            if not is_finite:
-                raise ValueError(
-                    f"epoch {int(stack.clock) + 1} gives a non-finite gradient, so the models are as the "
-                    "epoch before left them. Look for NaN or infinity in x and y, or lower lr."
-                )
-    if stack:
-        table = stack.history
-    else:
+            points = (
+                None if track is None else _tracked_points(stack.paths[0], track, batches[0], samples, seed)
+            )
+            table = tracking.train(stack, points, counter, track_every)
+    if not stack:
+        due = (tracking.is_due(epoch, track_every, epochs) for epoch in counter)
         table = _one_by_one(
-            optimisers, batches, counter, chunk_size, track, samples=samples, seed=seed, ascent_steps=0
+            optimisers, batches, due, chunk_size, track, samples=samples, seed=seed, ascent_steps=0
         )
     lower, upper = (None, None) if track is None else table[1:3]
-    return History(table[0], lower, upper, None if table[3].isnan().any() else table[3])
+    return History(table[0], lower, upper, None if table[3, :, -1:].isnan().any() else table[3])

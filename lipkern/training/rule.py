@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lipkern import internals
 from lipkern.lipschitz.product import spectral_bounds
 
 _GRID, _GRID_ROUNDS = 256, 5  # the search for the shortened step's length resolves 2^-40
@@ -37,7 +38,7 @@ class Ledger(NamedTuple):
 
 
 def _lengths(blocks: list[Tensor]) -> Tensor:
-    rows = (block.reshape(len(block), -1) for block in blocks)
+    rows = (block if block.ndim == 2 else block.reshape(len(block), -1) for block in blocks)
     return torch.stack([torch.linalg.vector_norm(row, dim=1, dtype=torch.float64) for row in rows], 1)
 
 
@@ -94,7 +95,9 @@ def projected(limit: Limit, weights: list[Tensor], bounds: Tensor) -> tuple[list
 def _moves(after: list[Tensor], before: list[Tensor]) -> Tensor:
     """How far each block really went, rounding included."""
     kind = torch.promote_types(before[0].dtype, torch.float32)
-    return _lengths([new.to(kind) - old for new, old in zip(after, before)]) * (1 + torch.finfo(kind).eps)
+    if kind is not before[0].dtype:
+        after = [new.to(kind) for new in after]
+    return _lengths(internals.each_difference(after, before)) * (1 + torch.finfo(kind).eps)
 
 
 def step(
@@ -121,10 +124,9 @@ def step(
         share, bounds = _shortened(limit, [blocks[index] for index in indices], bounds, costs)
         rates = _with_columns(rates, indices, share * own)
 
-    stepped = [
-        torch.addcmul(block, _per_run(rate, block), gradient, value=-1).to(block.dtype)
-        for block, gradient, rate in zip(blocks, gradients, rates.to(gradients[0].dtype).unbind(1))
-    ]
+    each = [*map(_per_run, rates.to(gradients[0].dtype).unbind(1), blocks)]
+    stepped = internals.each_addcmul(blocks, each, gradients, value=-1)
+    stepped = [new if new.dtype is old.dtype else new.to(old.dtype) for new, old in zip(stepped, blocks)]
     moves, bound = _moves(stepped, blocks), ledger.bound
     if limit and indices:
         bounds = bounds + _columns(moves, indices)

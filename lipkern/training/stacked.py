@@ -1,6 +1,5 @@
 """Several MLPs of one architecture, trained as one stack. An epoch never waits for a GPU."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,12 +10,11 @@ from torch import Tensor
 from lipkern import interrupts, kernels
 from lipkern.kernels import library
 from lipkern.kernels.network import Network, Objective, split_flat
-from lipkern.lipschitz.product import norm_product, spectral_bounds
-from lipkern.paths.fused import FusedPath, restricted
+from lipkern.lipschitz.product import norm_product
+from lipkern.paths.fused import FusedPath
 from lipkern.training import groups, rule
 from lipkern.training.gradients import cheap_norms
 
-_CHECK_EVERY = 100  # epochs between looks at a GPU's flag for a non-finite gradient
 _WARM_UP = 2  # eager epochs before a graph is captured
 
 
@@ -47,8 +45,10 @@ class Stack:
         self.may_wait = backend.name != "cuda" if backend else x.is_cpu
         self.can_replay = x.is_cuda and library.backend_on(x.device) is not None
         self.slots = [slot for slot, name in enumerate(names) if name in settings[0]]
-        held = [block for pair in zip(self.network.weights, self.network.biases) for block in pair]
-        self.blocks = [block for slot, block in enumerate(held) if slot in self.slots and block is not None]
+        self._held: list[Any] = [
+            block for pair in zip(self.network.weights, self.network.biases) for block in pair
+        ]
+        self.blocks = [self._held[slot] for slot in self.slots]
         self.weights = [index for index, slot in enumerate(self.slots) if slot % 2 == 0]
         self.constant = norm_product(
             self.network, frozenset(self.slots[index] // 2 for index in self.weights)
@@ -68,86 +68,84 @@ class Stack:
         )
         self.switch = options["start"] if any(rate is not None for rate in functions.values()) else epochs
 
-        self.origins = self._norms()
         self.clock = torch.zeros(1, dtype=torch.int64, device=x.device)  # completed steps
         self.healthy = torch.ones((), dtype=torch.bool, device=x.device)
-        self.history = scale.new_full((4, len(paths), epochs), math.nan)  # loss, lower, upper, certificate
-        self.points: tuple[Tensor, Tensor | None] | None = None  # for the lower bound, with the free axes
-
-    def _norms(self) -> Tensor:
-        norms = [spectral_bounds(self.blocks[index]) for index in self.weights]
-        return torch.stack(norms, 1) if norms else self.lr[:, :0]
-
-    def _step(self) -> Tensor:
-        """Returns the mean losses. After a non-finite gradient, no step changes anything."""
-        samples, target = self.x.shape[-2], self.options["target"]
-        flat, statistics = self.engine.sums(self.network, self.x, self.objective)
-        gradients = split_flat(self.network, flat / samples)
-        norms = (
-            cheap_norms(self.network, statistics) if self.options["cap"] == "cheap" else statistics
-        ).unbind(1)
-        gradients, sums = (
-            [gradients[slot] for slot in self.slots],
-            torch.stack([norms[s] for s in self.slots], 1).double(),
-        )
-        self.healthy &= (
-            sums.sum() + sum(gradient.sum(dtype=torch.float64) for gradient in gradients)
-        ).isfinite()
-        limit = (
-            None
-            if target is None
-            else rule.Limit(target, self.options["enforce"], self.weights, self.constant, self.may_wait)
-        )
-        g = self.rates.index_select(0, self.clock).take(self.which_rate)
-        stepped, ledger = rule.step(self.blocks, gradients, sums, samples, self.lr, g, self.ledger, limit)
-        with interrupts.deferred():
-            for old, new in zip([*self.blocks, *self.ledger], [*stepped, *ledger]):
-                torch.where(self.healthy, new, old, out=old)
-        return statistics[:, -1].double() / samples
-
-    def _lower(self, points: Tensor, free: Tensor | None) -> Tensor:
-        if free is not None and not len(free):
-            return torch.zeros_like(self.constant)
-        where = self.engine.input_norms(*restricted(self.network, points, free), 2.0)[2]
-        network, witnesses = restricted(
-            self.network.to(torch.float64), points.index_select(0, where)[:, None].double(), free
-        )
-        return kernels.engine_for(network).input_norms(network, witnesses, 2.0)[1]
-
-    def _epoch(self, decays: bool) -> None:
-        loss = self._step()
-        lower = upper = torch.full_like(loss, math.nan)
-        if self.points or not decays:
-            norms = self._norms()
-            upper = certificate = self.constant * norms.prod(1)
-        if self.points:
-            lower = self._lower(*self.points)
-        if decays:
-            certificate = rule.certified(
-                self.constant, self.origins, self.ledger, self.weights, self.options["target"]
+        self.losses = scale.new_empty(len(paths), epochs)
+        self.limit = None
+        if options["target"] is not None:
+            self.limit = rule.Limit(
+                options["target"], options["enforce"], self.weights, self.constant, self.may_wait
             )
-        else:
-            self.origins.copy_(norms)
-            self.ledger.travel.zero_()
-        self.history.index_copy_(2, self.clock, torch.stack([loss, lower, upper, certificate])[:, :, None])
+        self._slot_indices = self.clock.new_tensor(self.slots)
+        self._run: Callable[[], None] = self._step
+
+    def _step(self) -> None:
+        """After a non-finite gradient, no step changes anything."""
+        samples, network = self.x.shape[-2], self.network_with(self.blocks)
+        flat, statistics = self.engine.sums(network, self.x, self.objective)
+        gradients = split_flat(network, flat / samples)
+        norms = cheap_norms(network, statistics) if self.options["cap"] == "cheap" else statistics
+        sums = norms.index_select(1, self._slot_indices).double()
+        self.healthy &= sums.amax() < torch.finfo(flat.dtype).max  # they bound the gradients' entries
+        g = self.rates.index_select(0, self.clock).take(self.which_rate)
+        stepped, ledger = rule.step(
+            self.blocks,
+            [gradients[slot] for slot in self.slots],
+            sums,
+            samples,
+            self.lr,
+            g,
+            self.ledger,
+            self.limit,
+        )
+        self.losses.index_copy_(1, self.clock, statistics[:, -1:].double() / samples)
+        if self.may_wait:
+            self.check_finite()
+            self.blocks, self.ledger = stepped, ledger
+        else:  # a graph reads and writes fixed addresses
+            with interrupts.deferred():
+                for old, new in zip([*self.blocks, *self.ledger], [*stepped, *ledger]):
+                    torch.where(self.healthy, new, old, out=old)
         self.clock += self.healthy
 
-    def epoch(self, index: int) -> bool:
-        """Runs one epoch, and returns False once a non-finite gradient is known of."""
-        decays = index >= self.switch
-        if index in (0, self.switch):
-            self._run: Callable[[], None] = functools.partial(self._epoch, decays)
-        elif self.can_replay and index - (self.switch if decays else 0) == _WARM_UP:
+    def network_with(self, blocks: list[Tensor], repeats: int = 1) -> Network:
+        """The network with these trained blocks, which may stand for several copies of the runs."""
+        trained = dict(zip(self.slots, blocks))
+        held = [
+            trained[slot]
+            if slot in trained
+            else old
+            if old is None or repeats == 1
+            else torch.cat([old] * repeats)
+            for slot, old in enumerate(self._held)
+        ]
+        return Network(held[::2], held[1::2], self.network.activations)
+
+    def snapshot(self) -> list[Tensor]:
+        """The blocks and the ledger, safe from later steps."""
+        tensors = [*self.blocks, *self.ledger]
+        return tensors if self.may_wait else [tensor.clone() for tensor in tensors]
+
+    def step(self, epoch: int) -> None:
+        if epoch == self.switch:
+            self.ledger.travel.zero_()
+        if self.can_replay and epoch == _WARM_UP:
             graph = torch.cuda.CUDAGraph()
             with (
                 torch.cuda.device(self.x.device),
                 torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
             ):
-                self._run()
+                self._step()
             self._run = graph.replay
         self._run()
-        is_due = self.may_wait or (index + 1) % _CHECK_EVERY == 0 or index + 1 == self.history.shape[2]
-        return not is_due or bool(self.healthy)
+
+    def check_finite(self) -> None:
+        """This waits for the device."""
+        if not self.healthy:
+            raise ValueError(
+                f"epoch {int(self.clock) + 1} gives a non-finite gradient, so the models are as the epoch "
+                "before left them. Look for NaN or infinity in x and y, or lower lr."
+            )
 
     def write_back(self) -> None:
         with interrupts.deferred():

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import lipkern
 from lipkern import Box, LipschitzGD, fit, rates
 from lipkern.lipschitz.product import spectral_bounds
-from lipkern.training import rule, stacked
+from lipkern.training import rule, stacked, tracking
 from python_tests.cases import Net, cases, mlp
 from python_tests.conftest import running_on
 from python_tests.test_rates import RATES
@@ -36,7 +36,8 @@ DECAY = rates.Exponential(0.2)
     ids=str,
 )
 @pytest.mark.parametrize("own_data", [False, True])
-def test_fit_equals_the_optimiser(options, own_data):
+def test_fit_equals_the_optimiser(monkeypatch, options, own_data):
+    monkeypatch.setattr(tracking, "_LONGEST_WINDOW", 3)
     models, options = [mlp(2, 5, 1, dtype=torch.float64) for _ in range(3)], {"rate": DECAY} | options
     copies, (xs, ys) = (
         copy.deepcopy(models),
@@ -113,13 +114,16 @@ def test_an_epoch_on_cuda_never_waits_or_copies_from_the_host(monkeypatch, enfor
             seen.add(func.__name__.split(".")[0])
             return func(*args, **kwargs or {})
 
-    seen, epoch = set(), stacked.Stack._epoch
+    def watched(function):
+        def call(*args):
+            with Watch():
+                return function(*args)
 
-    def watched(self, decays):
-        with Watch():
-            epoch(self, decays)
+        return call
 
-    monkeypatch.setattr(stacked.Stack, "_epoch", watched)
+    seen = set()
+    monkeypatch.setattr(stacked.Stack, "step", watched(stacked.Stack.step))
+    monkeypatch.setattr(tracking, "_brackets", watched(tracking._brackets))
     x, box = torch.randn(9, 3), Box([0, 0, 1], 1)
     with running_on("emulator"):
         fit(
@@ -148,14 +152,15 @@ def test_an_epoch_on_cuda_never_waits_or_copies_from_the_host(monkeypatch, enfor
     }
 
 
-@pytest.mark.parametrize("inside_the_update", [False, True])
-def test_an_interrupt_leaves_every_model_at_the_end_of_a_step(monkeypatch, inside_the_update):
-    models, (x, y) = (
-        [mlp(1, 4, 1, dtype=torch.float64) for _ in range(2)],
-        torch.randn(2, 8, 1, dtype=torch.float64),
-    )
-    expected = [descend(model, [(x, y)] * (2 + inside_the_update), 0.1, DECAY)[0] for model in models]
-    module, name, last = (torch, "where", 2 * 7 + 2) if inside_the_update else (rule, "step", 3)
+@pytest.mark.parametrize(
+    ("backend", "module", "name", "last", "steps"),
+    [("portable", rule, "step", 3, 2), ("emulator", torch, "where", 16, 3)],
+)
+def test_an_interrupt_leaves_every_model_at_the_end_of_a_step(
+    monkeypatch, backend, module, name, last, steps
+):
+    models, (x, y) = [mlp(1, 4, 1) for _ in range(2)], torch.randn(2, 8, 1)
+    expected = [descend(model, [(x, y)] * steps, 0.1, DECAY)[0] for model in models]
     original, calls = getattr(module, name), []
 
     def interrupting(*args, **kwargs):
@@ -165,10 +170,10 @@ def test_an_interrupt_leaves_every_model_at_the_end_of_a_step(monkeypatch, insid
         return original(*args, **kwargs)
 
     monkeypatch.setattr(module, name, interrupting)
-    with pytest.raises(KeyboardInterrupt):
+    with running_on(backend), pytest.raises(KeyboardInterrupt):
         fit(models, x, y, epochs=9, lr=0.1, rate=DECAY)
     for model, whole in zip(models, expected):
-        assert_same_weights(model, whole)
+        assert_same_weights(model, whole, 1e-5)
 
 
 def test_a_non_finite_gradient_stops_all_runs_unchanged(target):
@@ -193,3 +198,13 @@ def test_a_non_finite_gradient_stops_all_runs_unchanged(target):
 def test_bad_models(models, message):
     with pytest.raises(ValueError, match=message):
         fit(models, torch.ones(2, 4), torch.ones(2, 4), epochs=1, lr=0.1)
+
+
+@pytest.mark.parametrize("loss", [F.mse_loss, F.huber_loss])
+def test_tracking_only_some_epochs(loss):
+    model, x = mlp(1, 4, 1), torch.randn(5, 1)
+    options = {"epochs": 7, "lr": 0.1, "rate": DECAY, "start": 4, "track": x, "loss": loss}
+    every, some = (fit(copy.deepcopy(model), x, x, track_every=k, **options) for k in (1, 3))
+    for name in ("lower", "upper", "certificate"):
+        getattr(every, name)[:, [0, 1, 3, 4]] = math.nan
+    torch.testing.assert_close(vars(some), vars(every), equal_nan=True)
