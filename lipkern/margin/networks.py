@@ -1,0 +1,140 @@
+"""Trains clipped ReLU networks, many at a time."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lipkern.arithmetic import without_autocast
+from lipkern.errors import finite_number, positive_number, whole_number
+from lipkern.margin._arrays import real_tensor
+
+_Layer = tuple[Tensor, Tensor]  # weights [runs, out, in] and biases [runs, out, 1]
+_HIDDEN_GAIN, _OUTPUT_GAIN = 2.0, 0.08  # variance times fan-in; outputs start well inside the clip
+_OFF_KINK = 1e-4  # with a sample exactly on a kink, rounding would decide the first step
+
+
+def fit_clipped_networks(
+    x: Any,
+    y: Any,
+    hidden: Sequence[int] = (32,),
+    *,
+    penalty: float | None = None,
+    p: float = 2.0,
+    radius: float | None = None,
+    steps: int = 600,
+    lr: float = 0.03,
+    seed: int = 0,
+) -> list[nn.Sequential]:
+    """Fits one clipped ReLU network to each data set in `x` [runs, n, d] and `y` [runs, n], as one batch.
+
+    Labels are -1 and +1, and inputs are used as given, so they should lie near the unit cube. Each network
+    minimises mean((f - y)^2) + penalty / 2 * sum |theta|^p over parameters in [-radius, radius], by
+    full-batch Adam with a cosine-annealed rate. `penalty=None` is 0.5 / n, and `radius=None` is no box.
+    The networks map [N, d] to [N, 1] in [-1, 1], on the device of `x`, in float64 if it is, else float32.
+
+    >>> x = torch.linspace(0, 1, 20).reshape(1, 20, 1)
+    >>> (network,) = fit_clipped_networks(x, (x[..., 0] - 0.5).sign(), steps=50)
+    >>> network(torch.tensor([[0.1], [0.9]])).sign().flatten().tolist()
+    [-1.0, 1.0]
+    """
+    x, y = _checked_data(x, y)
+    if isinstance(hidden, str) or not isinstance(hidden, Iterable):
+        raise TypeError(f"hidden must be a sequence of layer widths, such as (32,), got {hidden!r}")
+    widths = [x.shape[2], *(whole_number("each width in hidden", width, 1) for width in hidden), 1]
+    penalty = 0.5 / x.shape[1] if penalty is None else finite_number("penalty", penalty)
+    if penalty < 0:
+        raise ValueError(f"penalty must be at least 0, got {penalty}")
+    p, lr, steps = positive_number("p", p), positive_number("lr", lr), whole_number("steps", steps, 0)
+    radius = math.inf if radius is None else _rounded_down(positive_number("radius", radius), x.dtype)
+    generator = torch.Generator().manual_seed(whole_number("seed", seed, 0))
+
+    with torch.inference_mode(False), torch.enable_grad(), without_autocast(x.device):
+        # Samples go last: the layers are narrow, and the long axis is the one to vectorise.
+        inputs, labels = x.mT.clone(memory_format=torch.contiguous_format), y[:, None].clone()
+        theta = _initial_parameters(inputs, widths, radius, generator).requires_grad_()
+        optimizer = torch.optim.Adam([theta], lr)
+        for step in range(steps):
+            optimizer.param_groups[0]["lr"] = lr * (1 + math.cos(math.pi * step / steps)) / 2
+            # A sample clipped on the wrong side has no gradient, and early steps can put a whole class
+            # there for good. So the first half of training clips only on the right side.
+            floor = None if 2 * step < steps else -1
+            agreement = (labels * _outputs(_layers(theta, widths), inputs)).clamp(floor, 1)
+            (gradient,) = torch.autograd.grad((1 - agreement).square().mean(-1).sum(), theta)
+            with torch.no_grad():
+                slope = torch.where(theta == 0, 0, theta.sign() * theta.abs() ** (p - 1))
+                theta.grad = gradient.add_(slope, alpha=penalty * p / 2)
+                optimizer.step()
+                theta.clamp_(-radius, radius)
+        if not theta.isfinite().all():
+            raise ValueError("training overflowed: scale x to the unit cube, or lower lr, penalty or p")
+        layers = _layers(theta.detach(), widths)
+        return [_network(layers, run) for run in range(len(x))]
+
+
+def _checked_data(x: Any, y: Any) -> tuple[Tensor, Tensor]:
+    x, y = real_tensor("x", x), real_tensor("y", y)
+    if x.ndim != 3 or not x.numel():
+        raise ValueError(
+            f"x must have shape [runs, n, d] with no empty axis, got {list(x.shape)}. "
+            "For one data set, pass x[None] and y[None]."
+        )
+    if y.shape != x.shape[:2]:
+        raise ValueError(f"y must have shape [runs, n] = {list(x.shape[:2])}, got {list(y.shape)}")
+    if len(others := y[y.abs() != 1]):
+        raise ValueError(f"y must hold the labels -1 and +1, got {float(others[0]):g}")
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    return x, y.to(x)
+
+
+def _rounded_down(radius: float, dtype: torch.dtype) -> float:
+    """So that rounding cannot put a parameter outside the box."""
+    nearest = torch.tensor(radius, dtype=dtype)
+    return float(nearest if float(nearest) <= radius else nearest.nextafter(torch.zeros_like(nearest)))
+
+
+def _initial_parameters(x: Tensor, widths: list[int], radius: float, generator: torch.Generator) -> Tensor:
+    """[runs, P] for inputs [runs, d, n]. Each unit's kink passes by a sample, so few start dead."""
+    runs, _, n = x.shape
+
+    def normal(fan_out: int, fan_in: int, gain: float) -> Tensor:
+        draws = torch.randn(runs, fan_out, fan_in, generator=generator, dtype=x.dtype).to(x.device)
+        return (draws * math.sqrt(gain / fan_in)).clamp(-radius, radius)
+
+    blocks = []
+    for fan_in, fan_out in itertools.pairwise(widths[:-1]):
+        weight = normal(fan_out, fan_in, _HIDDEN_GAIN)
+        chosen = torch.randint(n, (runs, fan_out, 1), generator=generator).to(x.device)
+        x = weight @ x
+        bias = (_OFF_KINK - x.gather(2, chosen)).clamp(-radius, radius)
+        x = (x + bias).relu()
+        blocks += [weight, bias]
+    blocks += [normal(1, widths[-2], _OUTPUT_GAIN), x.new_zeros(runs, 1, 1)]
+    return torch.cat([block.flatten(1) for block in blocks], 1)
+
+
+def _layers(theta: Tensor, widths: list[int]) -> list[_Layer]:
+    shapes = [(rows, columns) for fan_in, rows in itertools.pairwise(widths) for columns in (fan_in, 1)]
+    pieces = theta.split([math.prod(shape) for shape in shapes], 1)
+    blocks = [piece.unflatten(1, shape) for piece, shape in zip(pieces, shapes)]
+    return list(zip(blocks[::2], blocks[1::2]))
+
+
+def _outputs(layers: list[_Layer], x: Tensor) -> Tensor:
+    for weight, bias in layers[:-1]:
+        x = torch.baddbmm(bias, weight, x).relu_()
+    weight, bias = layers[-1]
+    return torch.baddbmm(bias, weight, x)
+
+
+def _network(layers: list[_Layer], run: int) -> nn.Sequential:
+    modules: list[nn.Module] = []
+    for weight, bias in layers:
+        linear = nn.Linear(weight.shape[2], weight.shape[1], device="meta")  # draws no random numbers
+        linear.weight = nn.Parameter(weight[run].clone())
+        linear.bias = nn.Parameter(bias[run, :, 0].clone())
+        modules += [linear, nn.ReLU()]
+    return nn.Sequential(*modules[:-1], nn.Hardtanh())

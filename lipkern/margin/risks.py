@@ -1,0 +1,80 @@
+"""Risks and margins, where the regression function eta(x) = E[Y | x] is known or estimated."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lipkern.margin._arrays import real_tensor, regression_values, sample_values
+
+_TAIL = 10  # the noise exponent describes small values, so it is fitted to the smallest tenth
+
+
+def bayes_risk(eta: Any) -> float:
+    """The least error rate of any classifier, E(1 - |eta|) / 2, from `eta` [N] at sampled inputs.
+
+    >>> bayes_risk([1.0, -0.5])
+    0.125
+    """
+    return float((1 - regression_values("eta", eta).abs()).mean() / 2)
+
+
+def excess_risk(scores: Any, eta: Any) -> float:
+    """How far the error rate of sign(`scores`) exceeds the Bayes risk, with sign(0) = +1.
+
+    `scores` and `eta` are [N] or [N, 1], at the same inputs. No labels are drawn, so they add no noise.
+
+    >>> excess_risk([0.3, 0.0], eta=[1.0, -0.5])
+    0.25
+    """
+    eta, scores = regression_values("eta", eta), sample_values("scores", scores)
+    if len(scores) != len(eta):
+        raise ValueError(f"scores must have the length of eta, {len(eta)} samples, got {len(scores)}")
+    return float((eta.abs() * ((scores.to(eta.device) >= 0) != (eta >= 0))).mean())
+
+
+@dataclasses.dataclass(frozen=True)
+class MarginProfile:
+    """`mass` [T] is the share of samples with |value| <= each of `thresholds` [T].
+
+    `margin` is the smallest |value|, and `exponent` an estimate of q in Pr(|value| <= t) ~ C t^q.
+    """
+
+    thresholds: Tensor
+    mass: Tensor
+    margin: float
+    exponent: float
+
+
+def margin_profile(values: Any, thresholds: Any = None) -> MarginProfile:
+    """How much of `values` [N], which are eta or a classifier's scores, lies near the decision boundary.
+
+    Returns `.thresholds` (by default 0, 0.01, ..., 1), `.mass`, `.margin` and `.exponent`. The exponent is
+    Hill's estimate from the smallest tenth. A hard margin shows as a large one, and a `.margin` that does
+    not shrink as N grows. On scores, `.mass` at t also bounds how much a change of at most t to every score
+    can alter the risk.
+
+    >>> profile = margin_profile([0.4, -0.5, 0.9, -1.0], thresholds=[0.3, 0.5])
+    >>> profile.mass.tolist(), profile.margin
+    ([0.0, 0.5], 0.4)
+    """
+    sizes = sample_values("values", values).abs().sort().values
+    if len(sizes) < 2:
+        raise ValueError("values must hold at least 2 samples, got 1")
+    if thresholds is None:
+        thresholds = torch.arange(101, dtype=torch.float64) / 100
+    thresholds = real_tensor("thresholds", thresholds).to(sizes, copy=True).contiguous()
+    if (thresholds < 0).any():
+        raise ValueError(f"thresholds must be at least 0, got {float(thresholds.min())}")
+    mass = torch.searchsorted(sizes, thresholds, right=True).double() / len(sizes)
+    return MarginProfile(thresholds, mass, float(sizes[0]), _tail_exponent(sizes))
+
+
+def _tail_exponent(sizes: Tensor) -> float:
+    if sizes[0] == 0:  # mass on the boundary itself allows no positive exponent
+        return 0.0
+    logs = sizes[: max(2, len(sizes) // _TAIL)].log()
+    spread = float((logs[-1] - logs[:-1]).mean())
+    return 1 / spread if spread else math.inf
