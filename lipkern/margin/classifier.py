@@ -59,7 +59,7 @@ class ClippedReLUClassifier(_base.ClassifierMixin, _base.BaseEstimator):
 
     def fit(self, X: Any, y: Any) -> "ClippedReLUClassifier":
         """Trains a new network on `X` [n, d] and `y` [n], and returns the estimator."""
-        vars(self).pop("network_", None)  # a failed fit must not pair the old network with new features
+        self.__dict__.pop("network_", None)  # a failed fit must not pair the old network with new features
         if not isinstance(self.rescale, bool | np.bool_):
             raise TypeError(f"rescale must be True or False, got {self.rescale!r}")
         X, y = _validation.validate_data(self, _on_host(X), _on_host(y), dtype=np.float64)
