@@ -5,7 +5,7 @@ import pkgutil
 # In a checkout this folder hides the installed one, which holds the native module.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from lipkern import nn, rates, reference
+from lipkern import experiments, margin, nn, rates, reference, theory
 from lipkern.diagnostics import explain, show_config
 from lipkern.errors import UnsupportedModel
 from lipkern.lipschitz.domains import Box
@@ -25,11 +25,13 @@ __all__ = [
     "NTKOperator",
     "UnsupportedModel",
     "empirical_ntk",
+    "experiments",
     "explain",
     "fit",
     "grad_norms",
     "jacobian_norms",
     "lipschitz_lower",
+    "margin",
     "nn",
     "ntk_spectrum",
     "parameter_grad_norms",
@@ -37,4 +39,5 @@ __all__ = [
     "rates",
     "reference",
     "show_config",
+    "theory",
 ]

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import lipkern
-from lipkern import demo
+from lipkern import demo, experiments
 from lipkern.extras import MissingExtra
 
 
@@ -37,13 +37,40 @@ def _doctor(_: argparse.Namespace) -> None:
             print(f"A {dtype} MLP on {device} runs on {backend}, and agrees with the reference.")
 
 
+def _reproduce(options: argparse.Namespace) -> None:
+    if options.list:
+        print("\n".join(f"{name:16} {title}" for name, title in experiments.available().items()))
+        return
+    try:
+        experiments.reproduce(
+            options.names or None,
+            out=options.out,
+            device=options.device,
+            seed=options.seed,
+            quick=options.quick,
+        )
+    except (ValueError, OSError) as error:
+        raise SystemExit(f"error: {error}") from None
+    except KeyboardInterrupt:
+        print("\nInterrupted. Finished experiments are kept, and the same command goes on from here.")
+        raise SystemExit(130) from None
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m lipkern", description=lipkern.__doc__)
     commands = parser.add_subparsers(required=True, metavar="command")
     showing = commands.add_parser("demo", help="run the three jobs on a digits classifier")
-    showing.add_argument("--device", type=_device, default="cuda" if torch.cuda.is_available() else "cpu")
     showing.set_defaults(run=lambda options: demo.run(options.device))
     commands.add_parser("doctor", help="say what was built and what will run").set_defaults(run=_doctor)
+    papers = commands.add_parser("reproduce", help="run the papers' experiments and draw their figures")
+    papers.add_argument("names", nargs="*", metavar="name", help="default: all")
+    papers.add_argument("--list", action="store_true", help="name the experiments and stop")
+    papers.add_argument("--quick", action="store_true", help="small sizes, to see that everything works")
+    papers.add_argument("--seed", type=int, default=0)
+    papers.add_argument("--out", default="results", help="folder for the numbers and figures (results)")
+    papers.set_defaults(run=_reproduce)
+    for command in (showing, papers):
+        command.add_argument("--device", type=_device, default="cuda" if torch.cuda.is_available() else "cpu")
     return parser
 
 

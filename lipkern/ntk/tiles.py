@@ -64,7 +64,7 @@ class Kernel(NamedTuple):
         if out is None:
             blocks = self._empty(rows, columns, pairing)
             if blocks.numel() and max(rows, columns) <= step:
-                self._gram(self.terms(x1, pairing), x2 and self.terms(x2, pairing), blocks)
+                self._gram(self.terms(x1, pairing), self.terms(x2, pairing) if x2 else None, blocks)
                 return _in_form(form, blocks)
             out = _in_form(form, blocks)
         per_pair = out.itemsize * math.prod(form_shape(form, 1, 1, self.outputs))

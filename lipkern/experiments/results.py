@@ -1,0 +1,68 @@
+"""An experiment's stored numbers and settings."""
+
+import importlib.metadata
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lipkern.experiments.experiment import Numbers, Run
+
+FORMAT_VERSION = 1
+_IDENTITY = ("name", "settings", "seed")  # a result from another device or release is still finished
+
+
+def record_of(run: Run, numbers: Numbers, seconds: float) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "name": run.name,
+        "settings": run.settings,
+        "seed": run.seed,
+        "device": str(run.device),
+        "versions": {"lipkern": importlib.metadata.version("lipkern"), "torch": str(torch.__version__)},
+        "seconds": seconds,
+        "numbers": numbers,
+    }
+
+
+def save(record: dict[str, Any], path: Path) -> None:
+    """The file appears whole or not at all."""
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    try:
+        partial.write_text(json.dumps(record, allow_nan=False), encoding="utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def load(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """A stored result, with its "name", "settings", "seed", "device", "versions" and "numbers".
+
+    >>> load("results/margin-rates.json")["numbers"]  # doctest: +SKIP
+    """
+    try:
+        record = json.loads(Path(path).read_bytes())
+    except ValueError as error:
+        raise ValueError(
+            f"{path} must be a result of lipkern, got a file that is not JSON: {error}"
+        ) from None
+    version = record.get("format_version") if isinstance(record, dict) else None
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"{path} must be a result of format version {FORMAT_VERSION}, got version {version!r}"
+        )
+    if missing := [key for key in (*_IDENTITY, "numbers") if key not in record]:
+        raise ValueError(f"{path} must be a whole result, got one without {missing[0]!r}")
+    return record
+
+
+def place_for(run: Run, folder: Path, stem: str) -> Path:
+    """The file that holds this run's result, or else a free one. Another run's is never overwritten."""
+    wanted = json.loads(json.dumps([getattr(run, key) for key in _IDENTITY]))
+    path, copies = folder / f"{stem}.json", 1
+    while path.exists() and [load(path)[key] for key in _IDENTITY] != wanted:
+        copies += 1
+        path = folder / f"{stem}-{copies}.json"
+    return path

@@ -1,0 +1,84 @@
+"""Runs experiments, stores their numbers and draws their figures."""
+
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lipkern import extras
+from lipkern.errors import whole_number
+from lipkern.experiments import periodic_ntk, results, step_by_step, super_fast_rates
+from lipkern.experiments.experiment import Experiment, Run
+
+_EXPERIMENTS = {
+    experiment.name: experiment
+    for paper in (step_by_step, periodic_ntk, super_fast_rates)
+    for experiment in paper.EXPERIMENTS
+}
+
+
+def available() -> dict[str, str]:
+    """Each experiment's name, and what it shows.
+
+    >>> "margin-rates" in available()
+    True
+    """
+    return {name: experiment.title for name, experiment in _EXPERIMENTS.items()}
+
+
+def _measure(experiment: Experiment, run: Run) -> dict[str, Any]:
+    start, cards = time.perf_counter(), [run.device] if run.device.type == "cuda" else []
+    with torch.random.fork_rng(cards):
+        torch.default_generator.manual_seed(run.seed)
+        for card in cards:
+            with torch.cuda.device(card):
+                torch.cuda.manual_seed(run.seed)
+        return results.record_of(run, experiment.measure(run), time.perf_counter() - start)
+
+
+def reproduce(
+    names: str | Iterable[str] | None = None,
+    *,
+    out: str | os.PathLike[str] = "results",
+    device: torch.device | str = "cpu",
+    seed: int = 0,
+    quick: bool = False,
+    progress: bool = True,
+) -> dict[str, Path]:
+    """Runs the named experiments, or all, and writes a JSON file and a PNG figure of each into `out`.
+
+    An experiment that `out` already holds with these settings and this seed is only drawn again.
+
+    Returns:
+        The JSON file of each, by name, for `load`.
+
+    >>> reproduce("margin-rates", quick=True)  # doctest: +SKIP
+    {'margin-rates': PosixPath('results/margin-rates-quick.json')}
+    """
+    chosen = [*_EXPERIMENTS] if names is None else [names] if isinstance(names, str) else [*names]
+    if unknown := [name for name in chosen if name not in _EXPERIMENTS]:
+        raise ValueError(f"unknown experiment {unknown[0]!r}; the known ones are {', '.join(_EXPERIMENTS)}")
+    if whole_number("seed", seed, 0) >= 2**32:
+        raise ValueError(f"seed must be under 2^32, got {seed}")
+    figures, folder, files = extras.require("matplotlib.figure", "plot"), Path(out), {}
+    folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise ValueError(f"out must be a folder that can be written to, got {folder}")
+    for name in dict.fromkeys(chosen):
+        experiment = _EXPERIMENTS[name]
+        settings = experiment.settings | (experiment.quick if quick else {})
+        run = Run(name, settings, torch.device(device), int(seed), progress)
+        stem = name + "-quick" * quick + (f"-seed{seed}" if seed else "")
+        files[name] = path = results.place_for(run, folder, stem)
+        if not (is_finished := path.exists()):
+            results.save(_measure(experiment, run), path)
+        record, figure = results.load(path), figures.Figure(layout="constrained")
+        experiment.draw(figure, record["settings"], record["numbers"])
+        figure.savefig(path.with_suffix(".png"))
+        if progress:
+            took = "already finished" if is_finished else f"{record['seconds']:.0f} s"
+            print(f"{name}: {took}; {path} and {path.with_suffix('.png').name}", flush=True)
+    return files

@@ -1,0 +1,86 @@
+import dataclasses
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from lipkern import experiments
+from lipkern.__main__ import main
+from lipkern.experiments import runner
+from lipkern.experiments.experiment import Experiment, plot_spread
+
+
+@pytest.fixture
+def measured(monkeypatch):
+    """Two small experiments in place of the papers', and the list of their runs."""
+    runs = []
+
+    def measure(run):
+        runs.append(run.name)
+        if runs == ["one", "two"]:
+            raise KeyboardInterrupt
+        return {"values": torch.rand(3, run.settings["size"][0]).tolist()}
+
+    def draw(figure, settings, numbers):
+        plot_spread(figure.subplots(), range(settings["size"][0]), numbers["values"])
+
+    known = {
+        name: Experiment(name, "", {"size": (4,)}, {"size": (2,)}, measure, draw) for name in ("one", "two")
+    }
+    monkeypatch.setattr(runner, "_EXPERIMENTS", known)
+    return runs
+
+
+def test_a_finished_experiment_survives_an_interrupt_and_is_not_run_again(measured, tmp_path):
+    with pytest.raises(SystemExit, match="130"):
+        main(["reproduce", "--out", str(tmp_path)])
+    (tmp_path / "one.png").unlink()
+    main(["reproduce", "--out", str(tmp_path)])
+    assert measured == ["one", "two", "two"]
+    assert {path.name for path in tmp_path.iterdir()} == {"one.json", "one.png", "two.json", "two.png"}
+
+
+def test_other_settings_never_replace_or_reuse_a_result(measured, tmp_path):
+    state, first = torch.get_rng_state(), experiments.reproduce("one", out=tmp_path)["one"]
+    stored = first.read_bytes()
+    files = [
+        experiments.reproduce("one", out=tmp_path, **options)["one"]
+        for options in ({"quick": True}, {"seed": 1})
+    ]
+    runner._EXPERIMENTS["one"] = dataclasses.replace(runner._EXPERIMENTS["one"], settings={"size": (5,)})
+    files.append(experiments.reproduce("one", out=tmp_path)["one"])
+    assert [path.stem for path in files] == [
+        "one-quick",
+        "one-seed1",
+        "one-2",
+    ] and first.read_bytes() == stored
+    assert experiments.load(files[1])["numbers"] != experiments.load(first)["numbers"]
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("text", ["{", "[]", '{"format_version": 2}', '{"format_version": 1}'])
+def test_a_foreign_file_is_named_and_kept(measured, tmp_path, text):
+    (tmp_path / "one.json").write_text(text)
+    with pytest.raises(SystemExit, match=r"one\.json must be"):
+        main(["reproduce", "one", "--out", str(tmp_path)])
+    assert (tmp_path / "one.json").read_text() == text and not measured
+
+
+def test_a_stored_result_of_format_1_opens():
+    record = experiments.load(Path(__file__).with_name("result_format_1.json"))
+    assert (record["name"], record["seed"]) == ("periodic-ntk-3", 0) and record["numbers"]
+
+
+def test_the_list_and_an_unknown_name(capsys):
+    main(["reproduce", "--list"])
+    assert len(capsys.readouterr().out.splitlines()) == 11
+    with pytest.raises(SystemExit, match="'nope'; the known ones are step-by-step-3, "):
+        main(["reproduce", "nope"])
+
+
+def test_missing_matplotlib_names_the_extra_before_any_work(measured, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    with pytest.raises(SystemExit, match=r"lipkern\[plot\]"):
+        main(["reproduce"])
+    assert not measured
