@@ -1,0 +1,319 @@
+import itertools
+import math
+import os
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.optimize import linprog
+
+from lipkern.lipschitz import curves
+from lipkern.lipschitz.branch import affine, boxes, bracket, neurons, search
+from lipkern.lipschitz.dense import Bend, Dense
+
+NORMS = [1.0, 2.0, math.inf]
+SMOOTH = {
+    "tanh": curves.TANH,
+    "sigmoid": curves.SIGMOID,
+    "softplus": curves.softplus(),
+    "sharp softplus": curves.softplus(3.0, 60.0),
+    "gelu": curves.GELUS["none"],
+    "tanh gelu": curves.GELUS["tanh"],
+    "silu": curves.SILU,
+    "mish": curves.MISH,
+    "sin": curves.SIN,
+    "cos": curves.COS,
+}
+KINKED = {
+    "relu": curves.RELU,
+    "elu": curves.elu(1.0),
+    "selu": curves.SELU,
+    "hardswish": curves.HARDSWISH,
+    "clamp": curves.clamp(-1.0, 1.0),
+}
+CURVES = SMOOTH | KINKED
+ROUNDING = 1 + 1e-9  # what the public bounds allow
+seeds, norms = st.integers(0, 2**31), st.sampled_from(NORMS)
+
+
+def tensor(values):
+    return torch.as_tensor(values, dtype=torch.float64)
+
+
+def randn(*shape):
+    return torch.randn(shape, dtype=torch.float64)
+
+
+def rand(*shape):
+    return torch.rand(shape, dtype=torch.float64)
+
+
+def cube(inputs, low=-1.0, high=1.0):
+    return tensor([low] * inputs), tensor([high] * inputs)
+
+
+def random_chain(widths, curve, carried=0, bias=0.5):
+    weights = [1.5 * randn(after, before) / before**0.5 for before, after in itertools.pairwise(widths)]
+    biases = [bias * randn(width) for width in widths[1:]]
+    return Dense(weights, biases, [Bend(curve, carried)] * (len(widths) - 2))
+
+
+def relu_chain(weights, biases):
+    return Dense([*map(tensor, weights)], [*map(tensor, biases)], [Bend(curves.RELU)] * (len(weights) - 1))
+
+
+def autograd_jacobians(chain, points):
+    x = points = points.clone().requires_grad_()
+    for weight, bias, (curve, carried) in zip(*chain):
+        x = x @ weight.T + bias
+        x = torch.cat([x[:, :carried], curve.value(x[:, carried:])], 1)
+    outputs = (x @ chain.weights[-1].T).sum(0)
+    return torch.stack([torch.autograd.grad(y, points, retain_graph=True)[0] for y in outputs], 1)
+
+
+def steepest_at(chain, points, p):
+    return torch.linalg.matrix_norm(autograd_jacobians(chain, points), p).max().item()
+
+
+def sampled(chain, low, high, p):
+    return steepest_at(chain, low.lerp(high, rand(2000, len(low))), p)
+
+
+def run(chain, low, high, p=2.0, *, lower=0.0, upper=math.inf, rtol=1e-3, readings=50_000):
+    """Searches under a clock that advances by one second each time it is read."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(bracket, "time", types.SimpleNamespace(monotonic=itertools.count().__next__))
+        return search(chain, low, high, p, lower=lower, upper=upper, rtol=rtol, deadline=readings)
+
+
+def assert_witnessed(chain, low, high, p, outcome):
+    assert ((low < outcome.point) & (outcome.point < high)).all()
+    assert steepest_at(chain, outcome.point[None], p) == pytest.approx(outcome.lower, rel=1e-9, abs=0)
+
+
+def enumerated(chain, low, high, p):
+    """The largest norm over all the gate patterns whose region has an interior."""
+    (first, *weights), (bias, *biases), best = chain.weights, chain.biases, 0.0
+    counts = [len(weight) - bend.carried for weight, bend in zip(chain.weights, chain.bends)]
+    for pattern in itertools.product([-1.0, 1.0], repeat=sum(counts)):
+        rows, walls = torch.cat([first, bias[:, None]], 1), []
+        for signs, weight, shift, (curve, carried) in zip(
+            tensor(pattern).split(counts), weights, biases, chain.bends
+        ):
+            walls.append(signs[:, None] * rows[carried:])
+            rows[carried:] *= torch.ones_like(signs).where(signs > 0, curve.negative_slope)[:, None]
+            rows = weight @ rows
+            rows[:, -1] += shift
+        if (value := torch.linalg.matrix_norm(rows[:, :-1], p).item()) > best:
+            walls = torch.cat(walls).numpy()
+            program = linprog(
+                [0] * len(low) + [-1],
+                np.column_stack([-walls[:, :-1], walls.any(1)]),
+                walls[:, -1],
+                bounds=[*zip(low.tolist(), high.tolist()), (None, 1)],
+            )
+            best = value if program.x[-1] > 1e-9 else best
+    return best
+
+
+def escapes(form, offsets, values):
+    """Whether a value [points, boxes, ...] lies outside the form at its place [points, boxes, d]."""
+    expected = form.centre + torch.einsum("pbk,kb...->pb...", offsets[..., : len(form.terms)], form.terms)
+    return bool((~((values - expected).abs() <= form.error + 1e-13)).any())
+
+
+def curve_escapes(curve):
+    centre, radius = torch.cartesian_prod(torch.arange(-300, 301) / 50, tensor([0.01, 0.1, 0.5, 4]).float()).T
+    centre, radius = centre.double()[:, None], radius.double()[:, None]
+    offsets = torch.linspace(-1, 1, 21, dtype=torch.float64)[:, None, None].expand(-1, len(centre), 1)
+    points = (centre + radius * offsets * (1 - 1e-14) + 1e-15).requires_grad_()
+    values = curve.value(points)
+    (slopes,) = torch.autograd.grad(values.sum(), points)
+    forms = affine.through_curve(curve, affine.Form(centre, radius[None], torch.zeros_like(centre)))
+    return [escapes(form, offsets, truth.detach()) for form, truth in zip(forms, (values, slopes))]
+
+
+@pytest.mark.parametrize("name", SMOOTH)
+def test_values_and_slopes_stay_inside_their_forms(name):
+    assert curve_escapes(SMOOTH[name]) == [False, False]
+
+
+@pytest.mark.parametrize("name", SMOOTH)
+def test_a_curvature_bound_one_percent_too_low_would_be_seen(name):
+    fields = vars(SMOOTH[name]) | {"curvature": tuple(0.99 * m for m in SMOOTH[name].curvature)}
+    assert curve_escapes(curves.Curve(**fields)) == [True, True]
+
+
+@pytest.mark.parametrize("name", CURVES)
+@given(seed=seeds, inputs=st.integers(1, 3), outputs=st.integers(1, 3), carried=st.integers(0, 2))
+def test_jacobians_stay_inside_their_enclosure(name, seed, inputs, outputs, carried):
+    torch.manual_seed(seed)
+    chain = random_chain([inputs, *[carried + 1 + seed % 3] * (1 + seed % 2), outputs], CURVES[name], carried)
+    centre, radius = randn(30, inputs), 10 ** (0.5 - 3 * rand(30, 1)) * (0.1 + rand(30, inputs))
+    offsets = (1.5 * randn(40, 30, inputs)).clamp(-1, 1)
+    points = (centre + radius * offsets).flatten(0, 1)
+    jacobians = autograd_jacobians(chain, points).unflatten(0, (40, 30))
+    for is_affine in (True, False):
+        form = affine.enclose_jacobian(chain, centre - radius, centre + radius, affine=is_affine)
+        assert not escapes(form, offsets, jacobians)
+        for p, corners in itertools.product(NORMS, (True, False)):
+            bounds = affine.largest_norm(form, p, corners=corners)
+            assert (torch.linalg.matrix_norm(jacobians, p) <= bounds * ROUNDING + 1e-13).all()
+
+
+@pytest.mark.parametrize("p", NORMS)
+@pytest.mark.parametrize("name", [*SMOOTH, "elu"])
+def test_box_splitting_closes_on_the_constant(name, p):
+    for widths, carried in (([1, 8, 8, 1], 0), ([2, 6, 3], 0), ([2, 5, 5, 2], 2)):
+        chain, box = random_chain(widths, CURVES[name], carried), cube(widths[0])
+        outcome = run(chain, *box, p)
+        assert sampled(chain, *box, p) <= outcome.upper * ROUNDING
+        assert outcome.lower <= outcome.upper <= 1.001 * outcome.lower
+        assert_witnessed(chain, *box, p, outcome)
+
+
+@given(seed=seeds, p=norms, readings=st.integers(1, 12), inputs=st.sampled_from([1, 3, 30]))
+def test_mixed_chains_are_sound_when_stopped_early(seed, p, readings, inputs):
+    torch.manual_seed(seed)
+    bends = [Bend(curves.TANH), Bend([*CURVES.values()][seed % len(CURVES)])]
+    chain = random_chain([inputs, 8, 8, 2], None)._replace(bends=bends)
+    outcome = run(chain, *cube(inputs), p, readings=readings)
+    assert max(outcome.lower, sampled(chain, *cube(inputs), p)) <= outcome.upper * ROUNDING < math.inf
+
+
+@given(
+    seed=seeds,
+    p=norms,
+    inputs=st.integers(1, 3),
+    outputs=st.integers(1, 3),
+    carried=st.integers(0, 1),
+    leak=st.sampled_from([0.0, 0.0, 0.2, -1.0, tensor([-0.5, 1.0, 2.0])]),
+)
+def test_neuron_splitting_agrees_with_enumeration(seed, p, inputs, outputs, carried, leak):
+    torch.manual_seed(seed)
+    chain = random_chain([inputs, 3 + carried, 3 + carried, outputs], curves.leaky_relu(leak), carried)
+    box = -2 * rand(inputs), 2 * rand(inputs)
+    exact, outcome = enumerated(chain, *box, p), run(chain, *box, p, rtol=0)
+    assert outcome[:2] == pytest.approx((exact, exact), rel=1e-9)
+    if exact:
+        assert_witnessed(chain, *box, p, outcome)
+    for readings in (1, 4, 10, 30):
+        early = run(chain, *box, p, rtol=0, readings=readings)
+        assert early.lower / ROUNDING <= exact <= early.upper * ROUNDING
+
+
+@given(seed=seeds, p=norms, low=st.sampled_from([-1.0, 0.0]))
+def test_zero_biases_close_with_the_origin_in_the_box(seed, p, low):
+    torch.manual_seed(seed)
+    chain, box = random_chain([2, 3, 3, 2], curves.RELU, bias=0), cube(2, low)
+    exact = enumerated(chain, *box, p)
+    assert run(chain, *box, p, rtol=0)[:2] == pytest.approx((exact, exact), rel=1e-9)
+
+
+def test_empty_regions_are_dropped():
+    """Any two of these gates are on together somewhere, but never all three."""
+    chain = relu_chain(
+        [[[1, 0], [0, 1], [-1, -1]], [[1, 0, 0], [0, 1, 0], [0, 0, 1]]], [[0, 0, -0.01], [0] * 3]
+    )
+    assert run(chain, *cube(2), rtol=0)[:2] == pytest.approx(((1 + 5**0.5) / 2,) * 2, rel=1e-9)
+
+
+def test_a_flat_region_is_no_witness():
+    identity = relu_chain([[[1], [-1]], [[1, -1]]], [[-0.25, 0.25], [0]])
+    outcome = run(identity, *cube(1), rtol=0)
+    assert outcome.lower == 1 and 1 <= outcome.upper <= 2 and abs(outcome.point - 0.25) > 0.1
+
+
+@pytest.mark.parametrize("width", [1e-4, 1e-9, 1e-14])
+def test_a_thin_steep_region_is_kept(width):
+    step = relu_chain([[[1], [1]], [[1, -1]]], [[-0.5, -0.5 - width], [0]])
+    assert run(step, *cube(1)).upper == 1
+
+
+def test_constant_pre_activations_need_no_split():
+    chain = relu_chain([[[0], [0], [2]], [[5, 5, 0], [1, 1, 1]], [[7, 3]]], [[0, 1, 0], [-5, 0], [0]])
+    assert run(chain, *cube(1), rtol=0)[:2] == (6, 6)
+
+
+@pytest.mark.parametrize("p", NORMS)
+def test_a_single_layer_gives_its_norm(p):
+    chain = random_chain([4, 3], None)
+    exact = torch.linalg.matrix_norm(chain.weights[0], p).item()
+    assert run(chain, *cube(4), p)[:2] == pytest.approx((exact, exact), rel=1e-12)
+
+
+@pytest.mark.parametrize("name", ["tanh", "relu"])
+class TestBothSearches:
+    def test_known_bounds_are_kept(self, name):
+        chain = random_chain([2, 6, 6, 2], CURVES[name])
+        assert run(chain, *cube(2), lower=0.01, upper=99.0, readings=0) == (99.0, 0.01, None)
+        best = run(chain, *cube(2), rtol=1e-7)
+        outcome = run(chain, *cube(2), lower=best.upper, rtol=0.1)
+        assert outcome.point is None and outcome.lower == best.upper
+        assert best.lower <= outcome.upper * ROUNDING and outcome.upper <= 1.1 * best.upper
+
+    @pytest.mark.parametrize("scale", [1e-20, 1e20])
+    def test_the_scale_of_the_weights_does_not_matter(self, name, scale):
+        chain = random_chain([2, 6, 6, 2], CURVES[name])
+        first, middle, last = chain.weights
+        scaled = chain._replace(weights=[scale * first, middle, scale * last])
+        outcome = run(scaled, *cube(2, -1 / scale, 1 / scale), rtol=1e-7)
+        expected = run(chain, *cube(2), rtol=1e-7).lower * scale**2
+        assert outcome[:2] == pytest.approx((expected, expected), rel=2e-7, abs=0)
+
+    def test_overflow_leaves_the_known_bound(self, name):
+        chain = random_chain([2, 4, 4, 2], CURVES[name], bias=0)
+        chain = chain._replace(weights=[1e150 * weight for weight in chain.weights])
+        assert run(chain, *cube(2), readings=10).upper == math.inf
+
+    def test_full_memory_costs_tightness_only(self, name, monkeypatch):
+        chain = random_chain([3, 8, 8, 2], CURVES[name])
+        best = run(chain, *cube(3))
+        monkeypatch.setattr(boxes, "_OPEN_NUMBERS", 60)
+        monkeypatch.setattr(neurons, "_OPEN_BYTES", 4000)
+        assert 1.01 * best.upper < run(chain, *cube(3), readings=math.inf).upper < math.inf
+
+    def test_inference_mode(self, name):
+        chain = random_chain([2, 4, 2], CURVES[name])
+        with torch.inference_mode():
+            inside = run(chain._replace(weights=[weight.clone() for weight in chain.weights]), *cube(2))
+        assert inside[:2] == run(chain, *cube(2))[:2]
+
+    def test_a_large_network_is_sound(self, name):
+        chain, box = random_chain([784, 256, 256, 10], CURVES[name]), cube(784, 0.0, 1e-3)
+        assert sampled(chain, *box, 2.0) <= run(chain, *box, readings=5).upper < math.inf
+
+
+def test_a_step_narrower_than_floats_is_not_missed():
+    chain = Dense(
+        [tensor([[1e20]]), tensor([[1]])], [tensor([-1e20 / 3 + 5000]), tensor([0])], [Bend(curves.TANH)]
+    )
+    assert run(chain, *cube(1), readings=math.inf).upper * ROUNDING >= 1e20
+
+
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_a_wave_keeps_its_peaks_far_from_zero(name):
+    chain = Dense([tensor([[1]]), tensor([[1]])], [tensor([1e18]), tensor([0])], [Bend(CURVES[name])])
+    assert run(chain, *cube(1, -1e4, 1e4), readings=1).upper * ROUNDING >= 1
+
+
+def test_the_published_iris_constant():
+    path = Path(os.environ.get("LIPKERN_TEST_DATA", ""), "exlipbab_iris.npz")
+    if not path.is_file():
+        pytest.skip("LIPKERN_TEST_DATA does not name a folder with exlipbab_iris.npz")
+    with np.load(path) as data:
+        chain = relu_chain(*([data[f"{kind}{index}"] for index in range(3)] for kind in "Wb"))
+    outcome = run(chain, *cube(4, -1e3, 1e3), rtol=1e-7)
+    assert outcome[:2] == pytest.approx((11.634355134115,) * 2, abs=1e-6)
+    assert_witnessed(chain, *cube(4, -1e3, 1e3), 2.0, outcome)
+
+
+def test_scipy_loads_only_when_a_program_is_solved():
+    code = "import sys, lipkern.lipschitz.branch; sys.exit('scipy.optimize' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
