@@ -8,9 +8,11 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from lipkern import experiments, margin, nn, rates, reference, theory
 from lipkern.diagnostics import explain, show_config
 from lipkern.errors import UnsupportedModel
-from lipkern.lipschitz.domains import Box
+from lipkern.lipschitz.domains import Ball, Box
 from lipkern.lipschitz.jacobians import jacobian_norms
 from lipkern.lipschitz.lower import lipschitz_lower
+from lipkern.lipschitz.radius import certified_radius
+from lipkern.lipschitz.upper import lipschitz_bounds, lipschitz_upper
 from lipkern.norms import grad_norms, parameter_grad_norms
 from lipkern.ntk.dense import empirical_ntk
 from lipkern.ntk.operator import NTKOperator
@@ -20,17 +22,21 @@ from lipkern.training.optimizer import LipschitzGD
 from lipkern.training.structure import project_
 
 __all__ = [
+    "Ball",
     "Box",
     "LipschitzGD",
     "NTKOperator",
     "UnsupportedModel",
+    "certified_radius",
     "empirical_ntk",
     "experiments",
     "explain",
     "fit",
     "grad_norms",
     "jacobian_norms",
+    "lipschitz_bounds",
     "lipschitz_lower",
+    "lipschitz_upper",
     "margin",
     "nn",
     "ntk_spectrum",

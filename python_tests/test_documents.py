@@ -35,6 +35,7 @@ def test_docstrings(name):
 
 
 SMALL = {
+    "certify_digits": ["--epochs", "5"],
     "train_to_a_target": ["--epochs", "5"],
     "kernel_regression": ["--train", "100"],
     "siren_spectrum": ["--side", "16", "--steps", "3"],

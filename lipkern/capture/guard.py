@@ -62,6 +62,16 @@ class Attributes:
         return changed
 
 
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode for a while, without the side effects that a model's own `train` may have."""
+    with arithmetic.LOCK, contextlib.ExitStack() as restore:
+        for module in model.modules():
+            restore.callback(setattr, module, "training", module.training)
+            module.training = False
+        yield
+
+
 class _Values:
     """The contents of tensors that a forward pass might change in place."""
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lipkern import arithmetic
 from lipkern.capture.chain import Chain, Layer, Prefix, WrongWidth, finished
-from lipkern.capture.recorder import Declined, Recorder, call_name
+from lipkern.capture.recorder import Declined, Recorder, call_name, spellings
 from lipkern.capture.rules import Selector
 from lipkern.capture.sequential import GELUS, read_sequential
 from lipkern.capture.subject import Subject
@@ -30,17 +30,6 @@ _Rule = Callable[..., _Value]
 _RULES: dict[Any, _Rule] = {}
 
 
-def spellings(*names: str) -> list[Any]:
-    """The functions and methods of these names, with their in-place forms."""
-    found = (
-        getattr(space, name + tail, None)
-        for space in (torch, F, Tensor)
-        for name in names
-        for tail in ("", "_")
-    )
-    return [func for func in found if callable(func)]
-
-
 def _rule(*funcs: Any) -> Callable[[_Rule], _Rule]:
     """A rule takes the recorder and its function's arguments, and gives the value of the result."""
 
@@ -53,7 +42,7 @@ def _rule(*funcs: Any) -> Callable[[_Rule], _Rule]:
 
 class _MlpRecorder(Recorder[_Value]):
     def __init__(self, subject: Subject, argument: str) -> None:
-        super().__init__(subject)
+        super().__init__(subject, subject.own_dtype or subject.dtype)
         self.argument = argument
 
     def on_call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lipkern import internals
@@ -24,6 +25,17 @@ class Declined(BaseException):
     """Ends a recording with a reason. It is no `Exception`, so that a model's handlers let it pass."""
 
 
+def spellings(*names: str) -> list[Any]:
+    """The functions and methods of these names, with their in-place forms."""
+    found = (
+        getattr(space, name + tail, None)
+        for space in (torch, F, Tensor)
+        for name in names
+        for tail in ("", "_")
+    )
+    return [func for func in found if callable(func)]
+
+
 def call_name(func: Any) -> str:
     name = getattr(func, "__name__", repr(func))
     return getattr(func.__self__, "__name__", name) if name in ("__get__", "__set__") else name
@@ -32,9 +44,9 @@ def call_name(func: Any) -> str:
 class Recorder(torch.overrides.TorchFunctionMode, Generic[Value]):
     """A subclass's `on_call` makes each call, or raises `Declined` before it can do any harm."""
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: Subject, dtype: torch.dtype) -> None:
         super().__init__()
-        self.subject = subject
+        self.subject, self._dtype = subject, dtype
         self.rebinds_attributes = False
         self._known: dict[int, tuple[Value, int, Any, Tensor]] = {}
 
@@ -48,14 +60,16 @@ class Recorder(torch.overrides.TorchFunctionMode, Generic[Value]):
         if (entry := self._known.get(id(tensor))) is None:
             return None
         if internals.version(tensor) != entry[1] or tensor.grad_fn is not entry[2]:
-            raise Declined("a tensor is used after an in-place change through another one")
+            raise Declined(
+                "a tensor is used after an in-place change through a view, or a custom autograd.Function"
+            )
         return entry[0]
 
     def record(self, batch: Batch, start: Callable[[Tensor], Value], output: rules.Selector | None) -> Any:
         """Runs the first sample, whose one input tensor has the value `start(input)`."""
         attributes = guard.Attributes(self.subject.modules)
         with guard.with_autograd(self.subject.device):
-            x, _ = Batch(batch.x, None, batch.device, self.subject.own_dtype or batch.dtype).sample(0)
+            x, _ = Batch(batch.x, None, batch.device, self._dtype).sample(0)
             (tensor,) = arrays_in(x)
             # Adding a leaf gives every step a graph node, by which a changed backward pass shows.
             tensor.add_(tensor.new_zeros((), requires_grad=True))

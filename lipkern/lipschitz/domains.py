@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lipkern.capture.subject import Subject
 from lipkern.data import as_tensor
-from lipkern.errors import whole_number
+from lipkern.errors import finite_number, one_of, whole_number
 
 _BLOCK_ELEMENTS = 1 << 20  # points are drawn in fixed blocks, so that no chunk size changes them
 
@@ -74,47 +76,103 @@ class Box:
         return f"Box(low={self.low.tolist()}, high={self.high.tolist()})"
 
 
+class Ball:
+    """The inputs within `radius` of `center`, one sample with no batch axis, in the p-norm.
+
+    A scalar `center` takes the shape of the model's first linear layer.
+
+    >>> Ball([0, 1], 0.5)
+    Ball(center=[0.0, 1.0], radius=0.5, p=2)
+    """
+
+    def __init__(self, center: Any, radius: float, p: float = 2) -> None:
+        one_of("p", p, (1, 2, math.inf))
+        self.center, self.radius, self.p = _coordinates("center", center), finite_number("radius", radius), p
+        if self.radius < 0:
+            raise ValueError(f"radius must be at least 0, got {self.radius}")
+        if not self.center.numel():
+            raise ValueError(
+                f"center must have at least one coordinate, got shape {tuple(self.center.shape)}"
+            )
+
+    def __repr__(self) -> str:
+        center = self.center.tolist() if self.center.numel() <= 8 else f"<shape {tuple(self.center.shape)}>"
+        return f"Ball(center={center}, radius={self.radius}, p={self.p})"
+
+
 class Region:
     """A box as one model sees it: with a shape, on its device, and with ends that its dtype can hold."""
 
-    def __init__(
-        self,
-        box: Box,
-        model: nn.Module,
-        device: torch.device,
-        dtype: torch.dtype,
-        shape: tuple[int, ...] | None = None,
-    ) -> None:
+    def __init__(self, box: Box, subject: Subject, shape: tuple[int, ...] | None) -> None:
         """`shape`, if it is known, serves a box of scalars."""
-        shape = shape if box.shape is None else box.shape
-        self.shape = first_layer_shape(model, "Pass Box(low, high, shape).") if shape is None else shape
+        shape, device, dtype = shape if box.shape is None else box.shape, subject.device, subject.dtype
+        self.shape = first_layer_shape(subject.model, "Give the domain a shape.") if shape is None else shape
         low, high = box.low.expand(self.shape), box.high.expand(self.shape)
+        self.ends = low.flatten(), high.flatten()  # exact, on the CPU
         inner_low, inner_high = _rounded(low, dtype, up=True), _rounded(high, dtype, up=False)
         if not (inner_low.isfinite().all() and inner_high.isfinite().all()):
-            raise ValueError(f"the box must lie within the range of {dtype}, got {box}")
+            raise ValueError(f"the domain must lie within the range of {dtype}, got {box}")
         between = inner_low > inner_high  # no number of this dtype lies in the interval
         self.low, self.high = (
             end.where(~between, low.to(dtype)).to(device) for end in (inner_low, inner_high)
         )
-        free = (low < high).flatten()
-        self.is_point = not free.any()
-        self.free = (
-            None if free.all() else free.nonzero()[:, 0].to(device)
-        )  # the axes on which the box has width
+        (free,) = (low < high).flatten().nonzero(as_tuple=True)
+        self.width, self.is_point = len(free), not len(free)
+        self.free = None if len(free) == low.numel() else free.to(device)  # the axes on which it has width
 
     def points(self, count: int, seed: int) -> Iterator[Tensor]:
         """Uniform samples, in blocks."""
-        device, kind = self.low.device, torch.promote_types(self.low.dtype, torch.float32)
-        generator = torch.Generator(device).manual_seed(seed)
+        generator = torch.Generator(self.low.device).manual_seed(seed)
         step = max(1, _BLOCK_ELEMENTS // self.low.numel())
         for start in range(0, count, step):
-            share = torch.rand(
-                min(step, count - start), *self.shape, generator=generator, dtype=kind, device=device
-            )
-            yield self.nearest((self.low * (1 - share) + self.high * share).to(self.low.dtype))
+            yield self.nearest(self._drawn(min(step, count - start), generator))
+
+    def _drawn(self, count: int, generator: torch.Generator) -> Tensor:
+        kind = torch.promote_types(self.low.dtype, torch.float32)
+        share = torch.rand(count, *self.shape, generator=generator, dtype=kind, device=self.low.device)
+        return self.low * (1 - share) + self.high * share
 
     def nearest(self, points: Tensor) -> Tensor:
-        return points.clamp(self.low, self.high)
+        """Points of the region near these [N, ...], in the model's dtype."""
+        return points.to(self.low).clamp(self.low, self.high)
+
+    def stride(self, gradients: Tensor) -> Tensor:
+        """For flat gradients, moves uphill that are as long as the region is wide."""
+        return gradients.sign() * (self.ends[1] - self.ends[0]).to(gradients)
+
+
+class _Round(Region):
+    """A ball for p = 1 or 2, whose `ends` are those of its bounding box."""
+
+    def __init__(self, ball: Ball, box: Box, subject: Subject, shape: tuple[int, ...] | None) -> None:
+        super().__init__(box, subject, shape)
+        self.p, self.center = ball.p, ball.center.expand(self.shape).flatten().to(subject.device)
+        # Rounding to the model's dtype must not carry a point outside.
+        rounding = torch.finfo(subject.dtype).eps * (self.center.norm(self.p).item() + ball.radius)
+        self.radius = max(0.0, ball.radius - rounding)
+
+    def _drawn(self, count: int, generator: torch.Generator) -> Tensor:
+        # Dropping coordinates of a uniform point on a larger sphere leaves a uniform point in the ball.
+        sphere = self.center.new_empty(count, len(self.center) + int(self.p)).normal_(generator=generator)
+        if self.p == 1:
+            sphere = sphere.sign() * torch.empty_like(sphere).exponential_(generator=generator)
+        return self.center + self.radius * F.normalize(sphere, self.p)[:, : len(self.center)]
+
+    def nearest(self, points: Tensor) -> Tensor:
+        offsets = points.reshape(len(points), -1).to(self.center) - self.center
+        offsets = offsets * (self.radius / offsets.norm(self.p, 1, True)).nan_to_num(1).clamp(max=1)
+        return super().nearest((self.center + offsets).view(-1, *self.shape))
+
+    def stride(self, gradients: Tensor) -> Tensor:
+        return 2 * self.radius * F.normalize(gradients, self.p, eps=torch.finfo(gradients.dtype).tiny)
+
+
+def region_of(domain: Any, subject: Subject, shape: tuple[int, ...] | None = None) -> Region | None:
+    """None unless the domain is a `Box` or a `Ball`."""
+    if not isinstance(domain, Ball):
+        return Region(domain, subject, shape) if isinstance(domain, Box) else None
+    box = Box(domain.center - domain.radius, domain.center + domain.radius)
+    return Region(box, subject, shape) if domain.p == math.inf else _Round(domain, box, subject, shape)
 
 
 def _rounded(values: Tensor, dtype: torch.dtype, *, up: bool) -> Tensor:

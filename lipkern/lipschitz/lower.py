@@ -2,22 +2,25 @@
 
 import dataclasses
 import math
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lipkern import paths
+from lipkern import arithmetic, paths
 from lipkern.capture.rules import Selector
 from lipkern.capture.subject import Subject
 from lipkern.data import Batch, checked_chunk_size
 from lipkern.distributed import Team
 from lipkern.errors import UnsupportedModel, whole_number
-from lipkern.lipschitz import witness
-from lipkern.lipschitz.domains import Box, Region
+from lipkern.lipschitz import ascent, witness
+from lipkern.lipschitz.domains import Region, region_of
 from lipkern.lipschitz.jacobians import checked_p, require_differentiable
 from lipkern.paths import Path
+
+_SAMPLES, _ASCENT_STEPS, _STARTS = 6000, 60, 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,16 +34,12 @@ class LowerBound:
         return self.value
 
 
-def _best_point(path: Path, chunks: Iterable[Tensor], p: float, free: Tensor | None) -> Tensor | None:
-    best: tuple[Tensor, Tensor] | None = None
-    for points in chunks:
-        _, largest, where = path.input_norms(path.subject.batch(points), p, free)
-        point = points.index_select(0, where.view(1))[0]
-        if best is not None:
-            stays = (best[0] >= largest) | best[0].isnan()
-            largest, point = best[0].where(stays, largest), best[1].where(stays, point)
-        best = largest, point
-    return None if best is None else best[1]
+def _leaders(norms: Tensor, points: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The `count` largest norms with their points. A NaN leads, and ties keep their order."""
+    keys = norms.nan_to_num(math.inf, math.inf)
+    (near,) = (keys >= keys.topk(min(count, len(keys))).values[-1]).nonzero(as_tuple=True)
+    chosen = near[norms[near].sort(descending=True, stable=True).indices[:count]]
+    return norms[chosen], points[chosen]
 
 
 def _off_kinks(chunks: Iterable[Tensor], region: Region | None) -> Iterator[Tensor]:
@@ -53,28 +52,103 @@ def _off_kinks(chunks: Iterable[Tensor], region: Region | None) -> Iterator[Tens
         yield region.nearest(moved) if region else moved
 
 
-def _search(
-    path: Path, chunks: Callable[[], Iterator[Tensor]], p: float, region: Region | None
-) -> LowerBound:
-    exact, free = path.in_float64(), region.free if region else None
-    for points in (chunks(), _off_kinks(chunks(), region)):
-        if (point := _best_point(path, points, p, free)) is None:
-            return LowerBound(0.0, None)
-        found = witness.examine(exact, point, p, free)
-        if found.is_confirmed:
-            break
-    if not found.is_confirmed and not path.is_true_derivative:
-        raise UnsupportedModel(
-            f"autograd gives a slope of {found.value:.6g} where a difference quotient gives "
-            f"{found.quotient:.6g}, so the backward pass is not the model's derivative. "
-            "Remove the detach, gradient hook or custom backward pass."
-        )
-    return LowerBound(found.value, point)
+@dataclasses.dataclass
+class Search:
+    """`batch` holds the points of a domain that is no region. It stops early at the `deadline`."""
+
+    path: Path
+    region: Region | None
+    batch: Batch
+    p: float
+    chunk_size: int | None
+    samples: int = _SAMPLES
+    ascent_steps: int = _ASCENT_STEPS
+    seed: int = 0
+    deadline: float = math.inf
+    team: Team = dataclasses.field(default_factory=lambda: Team(None))
+
+    def __post_init__(self) -> None:
+        self.exact, self.free = self.path.in_float64(), self.region.free if self.region else None
+
+    def _own_points(self) -> Iterator[Tensor]:
+        step = self.chunk_size or self.path.default_chunk(self.batch)
+        if self.deadline < math.inf and not self.path.is_true_derivative:
+            step = 1  # a loop over samples could not be stopped inside a chunk
+        if self.region is None:
+            return (chunk.inputs() for _, chunk in self.batch.chunks(step))
+        blocks = self.region.points(self.samples, self.seed)
+        shares = (block.tensor_split(self.team.size)[self.team.rank] for block in blocks)
+        return (chunk for share in shares if len(share) for chunk in share.split(step))
+
+    def _best(self, path: Path, chunks: Iterable[Tensor], count: int) -> tuple[Tensor, Tensor] | None:
+        best: tuple[Tensor, Tensor] | None = None
+        for points in chunks:
+            norms, largest, where = path.input_norms(path.subject.batch(points), self.p, self.free)
+            own = (largest[None], points[where[None]]) if count == 1 else _leaders(norms, points, count)
+            best = (
+                own
+                if best is None
+                else _leaders(torch.cat([best[0], own[0]]), torch.cat([best[1], own[1]]), count)
+            )
+            if time.monotonic() > self.deadline:
+                break
+        return best
+
+    def _confirmed(self, path: Path, chunks: Callable[[], Iterable[Tensor]]) -> LowerBound:
+        for points in (chunks(), _off_kinks(chunks(), self.region)):
+            if (best := self._best(path, points, 1)) is None:
+                return LowerBound(0.0, None)
+            found = witness.examine(self.exact, best[1][0], self.p, self.free)
+            if found.is_confirmed:
+                break
+        if not found.is_confirmed and not path.is_true_derivative:
+            raise UnsupportedModel(
+                f"autograd gives a slope of {found.value:.6g} where a difference quotient gives "
+                f"{found.quotient:.6g}, so the backward pass is not the model's derivative. "
+                "Remove the detach, gradient hook or custom backward pass."
+            )
+        return LowerBound(found.value, best[1][0])
+
+    def confirmed(self, points: Tensor) -> LowerBound:
+        """The best of a few points."""
+        return self._confirmed(self.exact, lambda: [points])
+
+    def _climbed(self, region: Region) -> LowerBound:
+        count, device = _STARTS if self.path.is_true_derivative else 1, self.path.subject.device
+        with self.team.together():
+            own = self._best(self.path, self._own_points(), count)
+        norms, points = (torch.cat(part).to(device) for part in zip(*filter(None, self.team.gather(own))))
+        starts = _leaders(norms, points, count)[1]
+        with self.team.together(), arithmetic.plain_values(device):
+            return self.confirmed(
+                ascent.climb(self.exact, region, starts, self.p, self.ascent_steps, self.deadline)
+            )
+
+    def run(self) -> LowerBound:
+        if self.region and self.region.is_point:
+            return LowerBound(0.0, self.region.low)
+        if self.region and self.ascent_steps:
+            own = self._climbed(self.region)
+        else:
+            with self.team.together():
+                own = self._confirmed(self.path, self._own_points)
+        bounds = [bound for bound in self.team.gather((own.value, own.point)) if bound[1] is not None]
+        if not bounds:
+            return own
+        value, point = max(bounds, key=lambda bound: (math.isnan(bound[0]), bound[0]))
+        return LowerBound(value, point.to(self.path.subject.device))
+
+
+def domain_batch(subject: Subject, domain: Any, region: Region | None) -> Batch:
+    return (
+        subject.batch(region.low[None], name="domain") if region else points_batch(subject, domain, "domain")
+    )
 
 
 def points_batch(subject: Subject, domain: Any, name: str) -> Batch:
     if not hasattr(domain, "__array__") and not isinstance(domain, torch.utils.data.DataLoader):
-        raise TypeError(f"{name} must be a Box or a tensor of points, got {type(domain).__name__}")
+        others = "" if name == "x" else ", a Box or a Ball"
+        raise TypeError(f"{name} must be a tensor of points{others}, got {type(domain).__name__}")
     batch = subject.batch(domain, name=name)
     require_differentiable(batch)
     return batch
@@ -82,26 +156,26 @@ def points_batch(subject: Subject, domain: Any, name: str) -> Batch:
 
 def lipschitz_lower(
     model: nn.Module,
-    domain: Box | Any,
+    domain: Any,
     *,
     p: float = 2,
-    samples: int = 6000,
-    ascent_steps: int = 0,
+    samples: int = _SAMPLES,
+    ascent_steps: int = _ASCENT_STEPS,
     seed: int = 0,
     dtype: torch.dtype | None = None,
     output: Selector | None = None,
     chunk_size: int | None = None,
     group: Any = None,
 ) -> LowerBound:
-    """A lower bound on the model's Lipschitz constant: the largest Jacobian norm among samples.
+    """A lower bound on the model's Lipschitz constant: the largest Jacobian norm that a search finds.
 
     The winner is evaluated again in float64 and confirmed by a difference quotient.
 
     Args:
-        domain: A `Box` to sample uniformly, or a tensor of points [N, ...], which are all used.
+        domain: A `Box` or `Ball` to sample uniformly, or a tensor of points [N, ...], which are all used.
         p: 1, 2 or ``math.inf``: the norm on inputs and outputs alike.
-        samples, seed: How many points to draw from a box, and from which stream.
-        ascent_steps: 0, which is plain sampling.
+        samples, seed: How many points to draw from it, and from which stream.
+        ascent_steps: Steps of projected ascent from the best samples of a box or ball. 0 is plain sampling.
         output: Picks the tensor of interest from the model's raw output.
         chunk_size: Samples at a time. The default bounds memory by itself.
         dtype: `torch.float64` searches in double precision, whatever the model's dtype.
@@ -110,6 +184,7 @@ def lipschitz_lower(
     Returns:
         `.value`, a float, and `.point`, the sample that attains it.
 
+    >>> from lipkern import Box
     >>> round(lipschitz_lower(nn.Tanh(), Box(-1, 1, shape=1)).value, 4)
     1.0
     """
@@ -117,30 +192,8 @@ def lipschitz_lower(
     with team.together() as facts:
         subject, p, chunk_size = Subject(model, dtype), checked_p(p), checked_chunk_size(chunk_size)
         samples, seed = whole_number("samples", samples, 1), whole_number("seed", seed, -(2**63))
-        if whole_number("ascent_steps", ascent_steps, 0):
-            raise ValueError(
-                f"ascent_steps must be 0, as the bound comes from sampling alone, got {ascent_steps}"
-            )
-        region = Region(domain, model, subject.device, subject.dtype) if isinstance(domain, Box) else None
-        batch = (
-            subject.batch(region.low[None], name="domain")
-            if region
-            else points_batch(subject, domain, "domain")
-        )
+        ascent_steps, region = whole_number("ascent_steps", ascent_steps, 0), region_of(domain, subject)
+        batch = domain_batch(subject, domain, region)
         path = paths.choose_deterministic(subject, batch, output)
-        facts |= team.describe(subject) | {"p": p}
-    step = chunk_size or path.default_chunk(batch)
-
-    def chunks() -> Iterator[Tensor]:
-        if region:
-            shares = (block[team.rank :: team.size] for block in region.points(samples, seed))
-            return (chunk for share in shares if len(share) for chunk in share.split(step))
-        return (chunk.inputs() for _, chunk in batch.chunks(step))
-
-    with team.together():
-        own = LowerBound(0.0, region.low) if region and region.is_point else _search(path, chunks, p, region)
-    bounds = [bound for bound in team.gather((own.value, own.point)) if bound[1] is not None]
-    if not bounds:
-        return own
-    value, point = max(bounds, key=lambda bound: (math.isnan(bound[0]), bound[0]))
-    return LowerBound(value, point.to(subject.device))
+        facts |= team.describe(subject) | {"p": p, "the search": region and (samples, ascent_steps, seed)}
+    return Search(path, region, batch, p, chunk_size, samples, ascent_steps, seed, team=team).run()

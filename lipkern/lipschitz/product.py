@@ -1,34 +1,34 @@
 """The norm product of an MLP: an upper bound on its Lipschitz constant in the 2-norm."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from lipkern.errors import UnsupportedModel
 from lipkern.kernels import spectral
 from lipkern.kernels.network import Activation, Function, Network
+from lipkern.lipschitz import curves
 
-_SEAMLESS_SOFTPLUS = 20  # torch's default threshold, where the jump to the identity is 2e-9
-_SLOPES = {  # rounded outward
-    Function.IDENTITY: (1.0, 1.0),
-    Function.RELU: (0.0, 1.0),
-    Function.TANH: (0.0, 1.0),
-    Function.SIGMOID: (0.0, 0.25),
-    Function.SOFTPLUS: (0.0, 1.0),
-    Function.GELU: (-0.1290, 1.1290),
-    Function.GELU_TANH: (-0.1290, 1.1290),
-    Function.SILU: (-0.0999, 1.0999),
-    Function.SIN: (-1.0, 1.0),
-    Function.COS: (-1.0, 1.0),
+_CURVES: dict[Function, Callable[[float, float], curves.Curve]] = {
+    Function.IDENTITY: lambda *_: curves.leaky_relu(1.0),
+    Function.RELU: lambda *_: curves.RELU,
+    Function.LEAKY_RELU: lambda alpha, _: curves.leaky_relu(alpha),
+    Function.ELU: lambda alpha, _: curves.elu(alpha),
+    Function.TANH: lambda *_: curves.TANH,
+    Function.SIGMOID: lambda *_: curves.SIGMOID,
+    Function.SOFTPLUS: curves.softplus,
+    Function.GELU: lambda *_: curves.GELUS["none"],
+    Function.GELU_TANH: lambda *_: curves.GELUS["tanh"],
+    Function.SILU: lambda *_: curves.SILU,
+    Function.SIN: lambda *_: curves.SIN,
+    Function.COS: lambda *_: curves.COS,
 }
 
 
 def largest_slope(activation: Activation) -> float:
-    function, scale, alpha, threshold = activation
-    if function == Function.SOFTPLUS and threshold < _SEAMLESS_SOFTPLUS:
-        raise UnsupportedModel(f"softplus jumps at its threshold of {threshold}. Use one of 20 or more.")
-    return abs(scale) * max(map(abs, _SLOPES.get(function, (alpha, 1.0))))
+    function, scale, *settings = activation
+    return abs(scale) * _CURVES[function](*settings).steepest
 
 
 def spectral_bounds(matrices: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from lipkern.capture.chain import Chain
 from lipkern.capture.rules import LossFunction
 from lipkern.capture.subject import Subject
 from lipkern.data import Batch, arrays_in
-from lipkern.kernels import library, plain
+from lipkern.kernels import layers, library, plain
 from lipkern.kernels.network import Loss, Network, Objective, Term, flat_size, split_flat
 from lipkern.paths.loop import LoopPath
 from lipkern.paths.path import Explanation, Pairing, Path, Sums
@@ -164,6 +164,11 @@ class FusedPath(Path):
 
     def input_jacobians(self, batch: Batch) -> Tensor:
         return plain.input_jacobians(self.network, self.rows(batch))
+
+    def input_gradients(self, batch: Batch, weights: Tensor) -> Tensor:
+        with arithmetic.plain_values(weights.device):
+            slopes = layers.forward(self.network, self.rows(batch))[1]
+            return layers.backward(self.network, slopes, weights * slopes[-1])[0] @ self.network.weights[0]
 
     def input_norms(
         self, batch: Batch, p: float, free: Tensor | None = None

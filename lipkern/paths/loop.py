@@ -184,7 +184,7 @@ class LoopPath(Path):
     def frozen(self) -> Path:
         return LoopPath(guard.frozen(self.subject), self.output, self.reason)
 
-    def _input_jacobians(self, batch: Batch) -> Iterator[Tensor]:
+    def _input_jacobians(self, batch: Batch, weights: Tensor | None = None) -> Iterator[Tensor]:
         leaves: list[Tensor] = []
 
         def tracked(tensor: Tensor) -> Tensor:
@@ -198,10 +198,14 @@ class LoopPath(Path):
                 leaves.clear()
                 x = map_arrays(tracked, batch.sample(index)[0])
                 value = self._evaluate(session, x)
+                value = value if weights is None else (value @ weights[index].to(value, copy=True))[None]
                 yield self._jacobian(value, [[leaf] for leaf in leaves], rules.is_spoilt(leaves))
 
     def input_jacobians(self, batch: Batch) -> Tensor:
         return torch.stack(list(self._input_jacobians(batch)))
+
+    def input_gradients(self, batch: Batch, weights: Tensor) -> Tensor:
+        return torch.cat(list(self._input_jacobians(batch, weights)))
 
     def input_norms(
         self, batch: Batch, p: float, free: Tensor | None = None

@@ -97,6 +97,10 @@ class Path(abc.ABC):
         """[N, O, D]."""
 
     @abc.abstractmethod
+    def input_gradients(self, batch: Batch, weights: Tensor) -> Tensor:
+        """J^T w [N, D], for weights [N, O] on the outputs."""
+
+    @abc.abstractmethod
     def input_norms(
         self, batch: Batch, p: float, free: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:

@@ -15,7 +15,7 @@ from lipkern.capture.rules import LossFunction, check_loss
 from lipkern.capture.subject import Subject
 from lipkern.data import Batch, checked_chunk_size
 from lipkern.errors import UnsupportedModel, whole_number
-from lipkern.lipschitz.domains import Box, Region
+from lipkern.lipschitz.domains import region_of
 from lipkern.lipschitz.lower import lipschitz_lower, points_batch
 from lipkern.lipschitz.product import largest_slope, norm_product
 from lipkern.paths import FusedPath
@@ -135,8 +135,7 @@ def _tracked_points(
     path: FusedPath, track: Any, like: Batch, samples: int, seed: int
 ) -> tuple[Tensor, Tensor | None]:
     subject = path.subject
-    if isinstance(track, Box):
-        region = Region(track, subject.model, subject.device, subject.dtype, like.sample_shape())
+    if region := region_of(track, subject, like.sample_shape()):
         points, free = subject.batch(torch.cat([*region.points(samples, seed)]), name="track"), region.free
     else:
         points, free = points_batch(subject, track, "track"), None
@@ -210,11 +209,12 @@ def fit(
     Args:
         models: One module, or a list of one architecture.
         x, y: The data of all runs. With a list of models, a list gives each run its own.
-        track: A `Box` or points, on which to take the sampled lower bound, with the norm product.
+        track: A domain, on which to take the sampled lower bound, with the norm product.
         track_every: Takes the bounds only after every so many epochs, and the last. The rest are NaN.
         samples, seed: The points drawn from a box, once, for all runs and epochs.
         progress: Shows a bar once the run has taken two seconds.
 
+    >>> from lipkern import Box
     >>> models = [nn.Sequential(nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, 1)) for _ in range(3)]
     >>> x = torch.rand(50, 1)
     >>> fit(models, x, x.sin(), epochs=10, lr=0.1, track=Box(0, 1)).lower.shape

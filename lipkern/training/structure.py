@@ -1,12 +1,13 @@
 """What the certificate and a target need to know of a model: that it is a chain of matrices."""
 
+import contextlib
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lipkern import arithmetic, interrupts
+from lipkern import interrupts
 from lipkern.capture import guard
 from lipkern.capture.chain import Chain
 from lipkern.capture.mlp import find_mlp
@@ -14,6 +15,7 @@ from lipkern.capture.subject import Subject
 from lipkern.errors import UnsupportedModel, positive_number
 from lipkern.lipschitz.domains import checked_shape, first_layer_shape
 from lipkern.lipschitz.product import norm_product
+from lipkern.lipschitz.projection import project_graph
 from lipkern.training import rule
 
 
@@ -21,14 +23,8 @@ def chain_of(subject: Subject, shape: Sequence[int] | None, *, in_eval_mode: boo
     """`shape` is that of one sample, or None where the input is not a single tensor."""
     found: Chain | str = "the input is not one floating-point tensor"
     if shape is not None:
-        with arithmetic.LOCK:
-            attributes = guard.Attributes(subject.modules)
-            try:
-                for module in subject.modules if in_eval_mode else ():
-                    module.training = False
-                found = find_mlp(subject, subject.batch(torch.empty(0, *shape), name="the input"))
-            finally:
-                attributes.restore()
+        with guard.evaluating(subject.model) if in_eval_mode else contextlib.nullcontext():
+            found = find_mlp(subject, subject.batch(torch.empty(0, *shape), name="the input"))
     if isinstance(found, str):
         raise UnsupportedModel(
             f"the norm product is proven for a chain of linear layers and activations, but {found}"
@@ -63,7 +59,7 @@ def check_reachable(chain: Chain, moving: Collection[str], target: float, enforc
 
 
 def project_(model: nn.Module, target: float, *, input_shape: int | Sequence[int] | None = None) -> float:
-    """Scales the weights equally, in place, until their norm product is at most `target`.
+    """Scales the weights equally, in place, until the "product" bound in eval mode is at most `target`.
 
     Call it after each step of any optimiser. Biases are left alone, and so are frozen weights unless all
     are frozen.
@@ -72,15 +68,24 @@ def project_(model: nn.Module, target: float, *, input_shape: int | Sequence[int
         input_shape: That of one sample, if the model does not start with a linear layer.
 
     Returns:
-        The norm product afterwards: a bound on the Lipschitz constant in the 2-norm.
+        The bound afterwards, on the Lipschitz constant in the 2-norm.
 
     >>> project_(nn.Sequential(nn.Linear(3, 50), nn.Tanh(), nn.Linear(50, 1)), 0.1) <= 0.1
     True
     """
-    subject, target = Subject(model), positive_number("target", target)
-    known = None if input_shape is None else checked_shape("input_shape", input_shape)
-    shape = known or first_layer_shape(model, "Pass input_shape.")
-    chain = chain_of(subject, shape, in_eval_mode=True)
+    with guard.evaluating(model) if isinstance(model, nn.Module) else contextlib.nullcontext():
+        subject, target = Subject(model), positive_number("target", target)
+        known = None if input_shape is None else checked_shape("input_shape", input_shape)
+        shape = known or first_layer_shape(model, "Pass input_shape.")
+        chain = find_mlp(subject, subject.batch(torch.empty(0, *shape), name="input_shape"))
+        return (
+            project_graph(subject, shape, target)
+            if isinstance(chain, str)
+            else _project_chain(subject, chain, shape, target)
+        )
+
+
+def _project_chain(subject: Subject, chain: Chain, shape: Sequence[int], target: float) -> float:
     product = norm_product(chain.network)
     if not product.isfinite():
         raise ValueError("model must have finite weights, got NaN or infinity")
@@ -101,4 +106,4 @@ def project_(model: nn.Module, target: float, *, input_shape: int | Sequence[int
     with interrupts.deferred():
         for weight, value in zip(weights, scaled):
             weight.copy_(value[0])
-    return norm_product(chain_of(subject, shape, in_eval_mode=True).network).item()
+    return norm_product(chain_of(subject, shape).network).item()

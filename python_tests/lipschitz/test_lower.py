@@ -108,3 +108,33 @@ def test_images_need_a_shape():
 def test_bad_boxes(arguments, message):
     with pytest.raises(ValueError, match=message):
         Box(*arguments)
+
+
+@pytest.mark.parametrize("p", [1, 2, math.inf])
+@pytest.mark.parametrize("last", [nn.Identity(), nn.Hardtanh(-1e3, 1e3)], ids=["fused", "loop"])
+def test_ascent_reaches_the_steepest_point(p, last):
+    model = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 1), last)
+    model[0].weight.data, model[2].weight.data = 3 * torch.eye(6), torch.ones(1, 6)
+    steepest = 3 * 6 ** (1 - 1 / p)
+    sampled, climbed = (
+        lipschitz_lower(model, Box(-1, 1), p=p, samples=30, **steps).value
+        for steps in ({"ascent_steps": 0}, {})
+    )
+    assert sampled < climbed <= steepest and climbed > 0.99 * steepest
+
+
+def test_ascent_crosses_the_flat_regions_of_a_relu_network():
+    model = mlp(200, 100, 100, 5, activation=nn.ReLU)
+    assert (
+        lipschitz_lower(model, Box(0, 1)).value
+        > 1.1 * lipschitz_lower(model, Box(0, 1), ascent_steps=0).value
+    )
+
+
+@pytest.mark.parametrize("p", [1, 2, math.inf])
+def test_a_ball_is_searched_to_its_edge_and_no_further(p):
+    model, centre = nn.Sequential(nn.Linear(3, 1), nn.Softplus()), torch.tensor([5.0, -2.0, -3.0])
+    model[0].weight.data, model[0].bias.data = torch.ones(1, 3), torch.zeros(1)
+    found = lipschitz_lower(model, lipkern.Ball(centre, 0.5, p), samples=50)
+    assert (found.point.double() - centre).norm(p) <= 0.5
+    assert found.value == pytest.approx(3**0.5 / (1 + math.exp(-0.5 * 3 ** (1 - 1 / p))), rel=1e-3)

@@ -1,0 +1,100 @@
+"""Certified robustness of a classifier."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lipkern import arithmetic, paths
+from lipkern.capture.rules import Selector
+from lipkern.capture.subject import Subject
+from lipkern.data import checked_chunk_size
+from lipkern.lipschitz import nodes
+from lipkern.lipschitz.graph import record_graph
+from lipkern.lipschitz.jacobians import checked_p
+from lipkern.lipschitz.lower import points_batch
+from lipkern.lipschitz.methods import ROUNDING, Bounds
+from lipkern.lipschitz.recursion import Recursion
+
+_DUAL = {1: math.inf, 2: 2, math.inf: 1}
+
+
+def _pair_constants(bounds: Bounds) -> Tensor:
+    """[classes, classes]: a bound on the constant of each difference of two logits."""
+    last, p, constants = bounds.last, bounds.p, bounds.constants(bounds.closed_form)
+    pairs = torch.full((last.size, last.size), 2 ** (1 - 1 / p) * constants[last], dtype=torch.float64)
+    if isinstance(last, nodes.Linear):
+        unit = last.weight.abs().max().item() or 1.0
+        rows = last.weight / unit
+        differences = torch.cdist(rows, rows, _DUAL[p], compute_mode="donot_use_mm_for_euclid_dist")
+        pairs = pairs.fmin(unit * constants[last.inputs[0]] * differences)
+    if last in bounds.starts:
+        chain = bounds.chain(last)
+        gram, log_scale, inputs = Recursion(chain.weights, chain.global_slopes()).enclose()
+        own = gram.diagonal() * (1 + 1e-12)  # the difference below may cancel
+        squares = (own[:, None] + own - 2 * gram).clamp(min=0) * (inputs if p == math.inf else 1)
+        pairs = pairs.fmin(constants[bounds.starts[last]] * ((squares.log() + log_scale) / 2).exp())
+    return pairs * ROUNDING
+
+
+def _checked_labels(y: Any, classes: int) -> Tensor:
+    if not isinstance(y, Tensor) or y.numel() != len(y):
+        raise ValueError(
+            f"y must hold one class for each sample, got {tuple(y.shape) if isinstance(y, Tensor) else y!r}"
+        )
+    labels, least = y.flatten().double(), -1 if classes == 1 else 0
+    if (bad := (labels != labels.round()) | (labels < least) | (labels >= max(2, classes))).any():
+        raise ValueError(
+            f"y must hold whole numbers in [0, {max(2, classes)}), got {labels[bad][0].item():g}"
+        )
+    return labels.clamp(min=0)
+
+
+def certified_radius(
+    model: nn.Module,
+    x: Any,
+    y: Any = None,
+    *,
+    p: float = 2,
+    output: Selector | None = None,
+    chunk_size: int | None = None,
+) -> Tensor:
+    """For each sample, a distance within which no change alters its class: a float64 tensor [N].
+
+    The outputs are logits, and a single one is a binary logit. Each pair of classes has its own bound.
+
+    Args:
+        y: Classes [N]. The radius is 0 where the model's class is another.
+        p: 1, 2 or ``math.inf``: the norm of the change.
+
+    >>> model = nn.Linear(1, 1, bias=False)
+    >>> certified_radius(model, torch.tensor([[2.0], [-0.5]]))
+    tensor([2.0000, 0.5000], dtype=torch.float64)
+    """
+    subject, p, chunk_size = Subject(model), checked_p(p), checked_chunk_size(chunk_size)
+    shape, wide = points_batch(subject, x, "x").sample_shape() or (), subject.in_float64()
+    batch, bounds = wide.batch(x, y), Bounds(record_graph(subject, shape, output, "x"), p, None)
+    classes, path = bounds.last.size, paths.choose(subject, subject.batch(x), output).in_float64()
+    labels = None if y is None else _checked_labels(batch.targets(), classes)
+    radii = torch.empty(batch.size, dtype=torch.float64, device=subject.device)
+    with arithmetic.plain_values(subject.device):
+        pairs = (
+            torch.full((2, 2), bounds.fast(), dtype=torch.float64)
+            if classes == 1
+            else _pair_constants(bounds)
+        ).to(radii)
+        for place, chunk in batch.chunks(chunk_size or path.default_chunk(batch)):
+            # The model is given its data in its own dtype, and the radius is about that point.
+            logits = path.outputs(wide.batch(subject.batch(chunk.x).inputs()))
+            logits = torch.cat([torch.zeros_like(logits), logits], 1) if classes == 1 else logits
+            top, chosen = logits.max(1, keepdim=True)
+            margins = top - logits
+            radius = (
+                (margins / pairs[chosen[:, 0]]).where(margins != 0, 0).scatter(1, chosen, math.inf).amin(1)
+            )
+            radius = radius if labels is None else radius.where(chosen[:, 0] == labels[place], 0)
+            radii[place] = radius.masked_fill(
+                top[:, 0].isnan() | chunk.inputs().reshape(len(top), -1).isnan().any(1), math.nan
+            )
+    return radii

@@ -1,0 +1,58 @@
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from lipkern import certified_radius, lipschitz_upper
+from python_tests.cases import Net, mlp
+from python_tests.lipschitz.test_upper import NORMS
+
+DUAL = {1: math.inf, 2: 2, math.inf: 1}
+
+
+@pytest.mark.parametrize("p", NORMS)
+@pytest.mark.parametrize(
+    "make",
+    [lambda: mlp(4, 9, 9, 4, activation=nn.ReLU), lambda: Net(lambda m, x: (x + m.a(x).tanh()).softmax(1))],
+)
+def test_no_attack_flips_a_class_inside_the_radius(make, p):
+    model, x = make().double(), 3 * torch.randn(30, 4, dtype=torch.float64)
+    radii, logits = certified_radius(model, x, p=p), model(x).detach()
+    top = logits.topk(2).values
+    assert (
+        radii
+        >= (top[:, 0] - top[:, 1])
+        / 2 ** (1 - 1 / p)
+        / lipschitz_upper(model, p=p, method="product")
+        * (1 - 1e-12)
+    ).all()
+    change = torch.randn(20, *x.shape, dtype=torch.float64)
+    for _ in range(20):
+        change = (change / change.norm(p, -1, True) * radii[:, None]).requires_grad_()
+        moved = model((x + change).flatten(0, 1)).view(20, 30, -1)
+        assert (moved.argmax(-1) == logits.argmax(1)).all()
+        gradient = torch.autograd.grad(moved.topk(2).values.diff().sum(), change)[0]
+        change = change.detach() + radii[:, None] * gradient / (gradient.norm(p, -1, True) + 1e-30)
+
+
+@pytest.mark.parametrize("p", NORMS)
+def test_a_linear_classifier_gets_its_exact_distances(p):
+    model, x = nn.Linear(3, 4, dtype=torch.float64), torch.randn(9, 3, dtype=torch.float64)
+    top, chosen = model(x).max(1, keepdim=True)
+    distances = (top - model(x)) / (model.weight[chosen] - model.weight).norm(DUAL[p], -1)
+    torch.testing.assert_close(
+        certified_radius(model, x, p=p, chunk_size=4), distances.nan_to_num(math.inf).amin(1)
+    )
+
+
+def test_labels_a_binary_logit_and_nan():
+    model, x = nn.Linear(1, 1, bias=False), torch.tensor([[2.0], [-1.0], [3.0], [math.nan]])
+    nn.init.constant_(model.weight, 5)
+    for y in (torch.tensor([1, 0, 0, 1]), torch.tensor([[1.0], [-1], [-1], [1]]).numpy()):
+        torch.testing.assert_close(
+            certified_radius(model, x, y), torch.tensor([2, 1, 0, math.nan]).double(), equal_nan=True
+        )
+    assert certified_radius(model, x[:0]).shape == (0,)
+    with pytest.raises(ValueError, match="y must hold whole numbers"):
+        certified_radius(model, x, torch.tensor([0, 1, 2, 0]))
