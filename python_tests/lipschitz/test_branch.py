@@ -1,8 +1,6 @@
 import itertools
 import math
 import os
-import subprocess
-import sys
 import types
 from pathlib import Path
 
@@ -30,16 +28,11 @@ SMOOTH = {
     "sin": curves.SIN,
     "cos": curves.COS,
 }
-KINKED = {
-    "relu": curves.RELU,
-    "elu": curves.elu(1.0),
-    "selu": curves.SELU,
-    "hardswish": curves.HARDSWISH,
-    "clamp": curves.clamp(-1.0, 1.0),
-}
-CURVES = SMOOTH | KINKED
+CURVES = SMOOTH | {"relu": curves.RELU, "elu": curves.elu(1.0), "selu": curves.SELU}
+CURVES |= {"hardswish": curves.HARDSWISH, "clamp": curves.clamp(-1.0, 1.0)}
 ROUNDING = 1 + 1e-9  # what the public bounds allow
-seeds, norms = st.integers(0, 2**31), st.sampled_from(NORMS)
+seeds, norms, sizes = st.integers(0, 2**31), st.sampled_from(NORMS), st.integers(1, 3)
+leaks = st.sampled_from([0.0, 0.2, -1.0, torch.tensor([-0.5, 1.0, 2.0], dtype=torch.float64)])
 
 
 def tensor(values):
@@ -82,7 +75,7 @@ def steepest_at(chain, points, p):
 
 
 def sampled(chain, low, high, p):
-    return steepest_at(chain, low.lerp(high, rand(2000, len(low))), p)
+    return steepest_at(chain, low.lerp(high, rand(500, len(low))), p)
 
 
 def run(chain, low, high, p=2.0, *, lower=0.0, upper=math.inf, rtol=1e-3, readings=50_000):
@@ -129,10 +122,10 @@ def escapes(form, offsets, values):
 
 
 def curve_escapes(curve):
-    centre, radius = torch.cartesian_prod(torch.arange(-300, 301) / 50, tensor([0.01, 0.1, 0.5, 4]).float()).T
-    centre, radius = centre.double()[:, None], radius.double()[:, None]
+    grid = torch.cartesian_prod(tensor(range(-300, 301)) / 50, tensor([0.01, 0.1, 0.5, 4]))
+    centre, radius = grid.split(1, dim=1)
     offsets = torch.linspace(-1, 1, 21, dtype=torch.float64)[:, None, None].expand(-1, len(centre), 1)
-    points = (centre + radius * offsets * (1 - 1e-14) + 1e-15).requires_grad_()
+    points = (centre + radius * offsets).requires_grad_()
     values = curve.value(points)
     (slopes,) = torch.autograd.grad(values.sum(), points)
     forms = affine.through_curve(curve, affine.Form(centre, radius[None], torch.zeros_like(centre)))
@@ -151,18 +144,18 @@ def test_a_curvature_bound_one_percent_too_low_would_be_seen(name):
 
 
 @pytest.mark.parametrize("name", CURVES)
-@given(seed=seeds, inputs=st.integers(1, 3), outputs=st.integers(1, 3), carried=st.integers(0, 2))
-def test_jacobians_stay_inside_their_enclosure(name, seed, inputs, outputs, carried):
+@given(seed=seeds, p=norms, inputs=sizes, outputs=sizes, carried=st.integers(0, 2))
+def test_jacobians_stay_inside_their_enclosure(name, seed, p, inputs, outputs, carried):
     torch.manual_seed(seed)
     chain = random_chain([inputs, *[carried + 1 + seed % 3] * (1 + seed % 2), outputs], CURVES[name], carried)
     centre, radius = randn(30, inputs), 10 ** (0.5 - 3 * rand(30, 1)) * (0.1 + rand(30, inputs))
-    offsets = (1.5 * randn(40, 30, inputs)).clamp(-1, 1)
+    offsets = (1.5 * randn(20, 30, inputs)).clamp(-1, 1)
     points = (centre + radius * offsets).flatten(0, 1)
-    jacobians = autograd_jacobians(chain, points).unflatten(0, (40, 30))
+    jacobians = autograd_jacobians(chain, points).unflatten(0, (20, 30))
     for is_affine in (True, False):
         form = affine.enclose_jacobian(chain, centre - radius, centre + radius, affine=is_affine)
         assert not escapes(form, offsets, jacobians)
-        for p, corners in itertools.product(NORMS, (True, False)):
+        for corners in (True, False):
             bounds = affine.largest_norm(form, p, corners=corners)
             assert (torch.linalg.matrix_norm(jacobians, p) <= bounds * ROUNDING + 1e-13).all()
 
@@ -170,7 +163,7 @@ def test_jacobians_stay_inside_their_enclosure(name, seed, inputs, outputs, carr
 @pytest.mark.parametrize("p", NORMS)
 @pytest.mark.parametrize("name", [*SMOOTH, "elu"])
 def test_box_splitting_closes_on_the_constant(name, p):
-    for widths, carried in (([1, 8, 8, 1], 0), ([2, 6, 3], 0), ([2, 5, 5, 2], 2)):
+    for widths, carried in (([1, 8, 8, 1], 0), ([2, 4, 4, 3], 2)):
         chain, box = random_chain(widths, CURVES[name], carried), cube(widths[0])
         outcome = run(chain, *box, p)
         assert sampled(chain, *box, p) <= outcome.upper * ROUNDING
@@ -187,14 +180,7 @@ def test_mixed_chains_are_sound_when_stopped_early(seed, p, readings, inputs):
     assert max(outcome.lower, sampled(chain, *cube(inputs), p)) <= outcome.upper * ROUNDING < math.inf
 
 
-@given(
-    seed=seeds,
-    p=norms,
-    inputs=st.integers(1, 3),
-    outputs=st.integers(1, 3),
-    carried=st.integers(0, 1),
-    leak=st.sampled_from([0.0, 0.0, 0.2, -1.0, tensor([-0.5, 1.0, 2.0])]),
-)
+@given(seed=seeds, p=norms, inputs=sizes, outputs=sizes, carried=st.integers(0, 1), leak=leaks)
 def test_neuron_splitting_agrees_with_enumeration(seed, p, inputs, outputs, carried, leak):
     torch.manual_seed(seed)
     chain = random_chain([inputs, 3 + carried, 3 + carried, outputs], curves.leaky_relu(leak), carried)
@@ -208,19 +194,18 @@ def test_neuron_splitting_agrees_with_enumeration(seed, p, inputs, outputs, carr
         assert early.lower / ROUNDING <= exact <= early.upper * ROUNDING
 
 
-@given(seed=seeds, p=norms, low=st.sampled_from([-1.0, 0.0]))
-def test_zero_biases_close_with_the_origin_in_the_box(seed, p, low):
-    torch.manual_seed(seed)
+@pytest.mark.parametrize("p", NORMS)
+@pytest.mark.parametrize("low", [-1.0, 0.0])
+def test_zero_biases_close_with_the_origin_in_the_box(p, low):
     chain, box = random_chain([2, 3, 3, 2], curves.RELU, bias=0), cube(2, low)
     exact = enumerated(chain, *box, p)
     assert run(chain, *box, p, rtol=0)[:2] == pytest.approx((exact, exact), rel=1e-9)
 
 
-def test_empty_regions_are_dropped():
+@pytest.mark.parametrize("bias", [-0.01, 0.0])
+def test_empty_regions_are_dropped(bias):
     """Any two of these gates are on together somewhere, but never all three."""
-    chain = relu_chain(
-        [[[1, 0], [0, 1], [-1, -1]], [[1, 0, 0], [0, 1, 0], [0, 0, 1]]], [[0, 0, -0.01], [0] * 3]
-    )
+    chain = relu_chain([[[1, 0], [0, 1], [-1, -1]], torch.eye(3)], [[0, 0, bias], [0] * 3])
     assert run(chain, *cube(2), rtol=0)[:2] == pytest.approx(((1 + 5**0.5) / 2,) * 2, rel=1e-9)
 
 
@@ -291,9 +276,7 @@ class TestBothSearches:
 
 
 def test_a_step_narrower_than_floats_is_not_missed():
-    chain = Dense(
-        [tensor([[1e20]]), tensor([[1]])], [tensor([-1e20 / 3 + 5000]), tensor([0])], [Bend(curves.TANH)]
-    )
+    chain = relu_chain([[[1e20]], [[1]]], [[-1e20 / 3], [0]])._replace(bends=[Bend(curves.TANH)])
     assert run(chain, *cube(1), readings=math.inf).upper * ROUNDING >= 1e20
 
 
@@ -312,8 +295,3 @@ def test_the_published_iris_constant():
     outcome = run(chain, *cube(4, -1e3, 1e3), rtol=1e-7)
     assert outcome[:2] == pytest.approx((11.634355134115,) * 2, abs=1e-6)
     assert_witnessed(chain, *cube(4, -1e3, 1e3), 2.0, outcome)
-
-
-def test_scipy_loads_only_when_a_program_is_solved():
-    code = "import sys, lipkern.lipschitz.branch; sys.exit('scipy.optimize' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)

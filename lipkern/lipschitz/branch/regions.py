@@ -69,8 +69,12 @@ class Region:
             return finding
         # Every cone holds the origin. One that holds more reaches a face that avoids the origin.
         for axis, side in np.argwhere(np.stack([self._low, self._high], 1)):
+            if bracket.seconds_left <= 0:
+                return Finding()
             face = cube.copy()
             face[axis] = cube[axis, side]
+            if tighten((face[:, 0], face[:, 1]), self._normals, self._offsets + self._doubt) is None:
+                continue
             if not self._solve(face, bracket).is_empty:
                 return Finding()
         return Finding(is_empty=True)
