@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from lipkern.lipschitz.branch.bracket import induced_norm
-from lipkern.lipschitz.branch.regions import Pair, Region
+from lipkern.lipschitz.branch.regions import Pair, Region, tighten, tighten_on_faces
 from lipkern.lipschitz.dense import Dense
 from lipkern.lipschitz.recursion import Recursion, interval_jacobian
+
+_MOST_FACE_AXES = 8
 
 
 class Branch(NamedTuple):
@@ -64,8 +66,17 @@ class Gates:
             abs(weight).sum(0) * abs(1 - leak) for weight, leak in zip(self.weights[1:], self.leaks)
         ]
 
+    def tighten(self, box: Pair, normals: np.ndarray, offsets: np.ndarray) -> Pair | None:
+        """A smaller box that still decides the region's gates, or None if the region is empty."""
+        low, high = self.box
+        has_origin = (low <= 0).all() and (high >= 0).all()
+        if has_origin and len(low) <= _MOST_FACE_AXES and not any(bias.any() for bias in self.biases[:-1]):
+            # Gates are constant along rays, and a box that held the origin would decide few of them.
+            return tighten_on_faces(self.box, box, normals, offsets)
+        return tighten(box, normals, offsets)
+
     def branch(self, signs: np.ndarray, box: Pair) -> Branch:
-        """`box` holds the region that has these signs."""
+        """`box` is the domain, or what `tighten` made of it for these signs."""
         matrix, offset = self.weights[0], self.biases[0]  # the first undecided layer, as a function of x
         low, high = _image(matrix, offset, *box)
         normals, offsets, later, slopes = [matrix[:0]], [offset[:0]], [], []

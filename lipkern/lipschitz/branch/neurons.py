@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lipkern.lipschitz.branch.bracket import Bracket, induced_norm
 from lipkern.lipschitz.branch.gates import Gates
-from lipkern.lipschitz.branch.regions import Pair, Region, tighten
+from lipkern.lipschitz.branch.regions import Pair, Region
 from lipkern.lipschitz.dense import Dense
 
 _OPEN_BYTES, _NODE_BYTES = 2**26, 1000
@@ -57,7 +57,7 @@ def _children(gates: Gates, node: _Node, p: float, bracket: Bracket) -> list[_No
     children = []
     for sign in (-1, 1):
         walls = (np.concatenate([old, sign * new]) for old, new in zip(branch.walls, branch.cut))
-        if (box := tighten(node.box, *walls)) is None:
+        if (box := gates.tighten(node.box, *walls)) is None:
             continue
         signs, bound = node.signs.copy(), -node.negated_bound
         signs[branch.neuron] = sign

@@ -32,6 +32,18 @@ def tighten(box: Pair, normals: np.ndarray, offsets: np.ndarray) -> Pair | None:
     return low, high
 
 
+def tighten_on_faces(domain: Pair, box: Pair, normals: np.ndarray, offsets: np.ndarray) -> Pair | None:
+    """The same around the part of a cone that lies on the faces of `domain` that avoid the origin."""
+    ends = np.array(box)
+    parts: list[np.ndarray] = []
+    for side, axis in np.argwhere((ends == np.array(domain)) & (ends != 0)):
+        face = ends.copy()
+        face[:, axis] = ends[side, axis]
+        if (part := tighten((face[0], face[1]), normals, offsets)) is not None:
+            parts.extend(part)
+    return (np.min(parts, 0), np.max(parts, 0)) if parts else None
+
+
 class Finding(NamedTuple):
     """With neither a proof of emptiness nor a point, the region may be flat, or the solver gave up."""
 
