@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import contest, jobs, measure, operators, report, training
+from benchmarks import contest, jobs, measure, models, operators, report, training
 
-CONTESTS = jobs.CONTESTS | training.CONTESTS | operators.CONTESTS
+CONTESTS = jobs.CONTESTS | training.CONTESTS | operators.CONTESTS | models.CONTESTS
 FORMAT_VERSION = 1
 
 

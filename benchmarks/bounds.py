@@ -113,7 +113,8 @@ def main() -> None:
         for label, call in NETWORKS[name]().items():
             results[name][label] = found = _measured(call)
             print(
-                f"{name:10} {label:16} {found['bound']:12.6g} {found['seconds']:8.3f} s {(found['peak_bytes'] or 0) / 1e6:6.0f} MB",
+                f"{name:10} {label:16} {found['bound']:12.6g} {found['seconds']:8.3f} s "
+                f"{(found['peak_bytes'] or 0) / 1e6:6.0f} MB",
                 flush=True,
             )
     record = {"format_version": FORMAT_VERSION, "hardware": measure.hardware("cpu"), "networks": results}

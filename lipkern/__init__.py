@@ -6,6 +6,7 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from lipkern import experiments, margin, nn, rates, reference, theory
+from lipkern.clipping import clipped_grads
 from lipkern.diagnostics import explain, show_config
 from lipkern.errors import UnsupportedModel
 from lipkern.lipschitz.domains import Ball, Box
@@ -28,6 +29,7 @@ __all__ = [
     "NTKOperator",
     "UnsupportedModel",
     "certified_radius",
+    "clipped_grads",
     "empirical_ntk",
     "experiments",
     "explain",

@@ -48,10 +48,6 @@ def call_model(model: Callable[..., Any], x: Any) -> Any:
     return model(*x) if isinstance(x, list | tuple) else model(x)
 
 
-def has_nan(value: Any) -> bool:
-    return any(tensor.isnan().any() for tensor in arrays_in(value))
-
-
 def _lengths(name: str, value: Any) -> list[int]:
     if type(value) is Tensor and value.layout is torch.strided and value.ndim and not value.is_nested:
         return [value.shape[0]]

@@ -83,3 +83,41 @@ def float32_switches(device_type: str) -> Iterator[Any]:
 def share_gradient_hooks(source: Tensor, target: Tensor) -> None:
     for hook in (source._backward_hooks or {}).values():
         target.register_hook(hook)
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    globally = _module._global_backward_hooks or _module._global_backward_pre_hooks
+    return bool(module._backward_hooks or module._backward_pre_hooks or globally)
+
+
+_functorch: Any = torch._C._functorch
+transform_level = _functorch.maybe_current_level
+redispatch = getattr(torch.overrides, "redispatch_function", None)  # torch 2.13 has it, and 2.9 does not
+
+
+def is_in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def under_vmap(tensor: Tensor, level: int) -> Tensor:
+    """The tensor whose value for each sample is that sample's row."""
+    return _functorch._add_batch_dim(tensor, 0, level)
+
+
+def without_vmap(tensor: Tensor, level: int, samples: int) -> Tensor:
+    """All samples' values, along a new first axis."""
+    return _functorch._remove_batch_dim(tensor, level, samples, 0)
+
+
+def _innermost(tensor: Tensor) -> Tensor:
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def storage_address(tensor: Tensor) -> int:
+    return _innermost(tensor).untyped_storage().data_ptr()
+
+
+def owns_memory(tensor: Tensor) -> bool:
+    return _innermost(tensor)._base is None

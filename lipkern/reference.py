@@ -122,6 +122,8 @@ def _parameter_jacobians(
     jacobians = []
     for i in range(max(1, batch.size)):
         values = _outputs(session, batch.sample(i)[0], output)
+        if not names:
+            return values.new_zeros(batch.size, len(values), 0, dtype=session.subject.result_dtype)
         jacobian = torch.stack(
             [torch.cat(_parameter_derivatives(value, session, names)) for value in _entries(values)]
         )
@@ -135,6 +137,7 @@ def empirical_ntk(
     x2: Any = None,
     *,
     form: str = "trace",
+    model2: nn.Module | None = None,
     dtype: torch.dtype | None = None,
     out: Any = None,
     output: Selector | None = None,
@@ -149,8 +152,9 @@ def empirical_ntk(
     one_of("form", form, FORMS)
     checked_chunk_size(chunk_size)
     subject = Subject(model, dtype)
-    names, left = subject.trainable(parameters), subject.batch(x1, name="x1")
-    right = left if x2 is None else subject.batch(x2, name="x2")
+    second = subject if model2 is None else Subject(model2, dtype)
+    names = [name for name in subject.trainable(parameters) if id(subject.parameters[name]) in second.names]
+    left, right = subject.batch(x1, name="x1"), second.batch(x1 if x2 is None else x2, name="x2")
     with guard.session(subject) as session:
         _refuse_random(session, left, output)
         outputs = len(_outputs(session, left.sample(0)[0], output))
@@ -163,10 +167,16 @@ def empirical_ntk(
         )
         for what, needed in (("the kernel", shape), ("the reference's Jacobian", held)):
             memory.require_room(what, needed, subject.result_dtype, subject.device, "Pass fewer samples.")
-        one = _parameter_jacobians(session, left, names, output)
-        other = one if x2 is None else _parameter_jacobians(session, right, names, output)
+        one = other = _parameter_jacobians(session, left, names, output)
+    is_symmetric = x2 is None and model2 is None
+    with guard.session(second) as session:
+        if not is_symmetric:
+            _refuse_random(session, right, output)
+            other = _parameter_jacobians(
+                session, right, [second.names[id(subject.parameters[n])] for n in names], output
+            )
         kernel = torch.einsum(_CONTRACTIONS[form], one, other).reshape(shape)
-    if x2 is None:
+    if is_symmetric:
         mirrored = kernel.transpose(0, 1)
         kernel = (kernel + (mirrored.transpose(2, 3) if form == "full" else mirrored)) / 2
     if target is None:

@@ -35,6 +35,8 @@ def test_docstrings(name):
 
 
 SMALL = {
+    "dp_sgd": ["--steps", "2"],
+    "pinn_balance": ["--steps", "2"],
     "certify_digits": ["--epochs", "5"],
     "train_to_a_target": ["--epochs", "5"],
     "kernel_regression": ["--train", "100"],

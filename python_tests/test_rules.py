@@ -18,6 +18,7 @@ from python_tests.cases import Net, mlp
 CALLS = {
     "norms": lipkern.grad_norms,
     "other loss": functools.partial(lipkern.grad_norms, loss=lambda f, _: f.square().sum()),
+    "clipped": lambda *args, **options: lipkern.clipped_grads(*args, max_norm=1, **options).norms,
     "ntk": lipkern.empirical_ntk,
     "jacobians": lipkern.jacobian_norms,
     "reference norms": reference.grad_norms,
@@ -27,7 +28,8 @@ CALLS = {
 MODELS = {
     "read": lambda: mlp(4, 5, 4),
     "recorded": lambda: Net(lambda m, x: m.b(m.a(x).tanh())),
-    "loop": lambda: Net(lambda m, x: x + m.a(x).tanh()),
+    "factored": lambda: Net(lambda m, x: x + m.a(x).tanh()),
+    "loop": lambda: Net(lambda m, x: x * x.new_tensor(x.tolist()).sign() + m.a(x).tanh()),
 }
 every_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 every_path = pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)

@@ -150,6 +150,15 @@ def _bind_stand_ins(subject: Subject) -> dict[int, Tensor]:
     return copies
 
 
+def rebind_parameters(subject: Subject, replacements: dict[int, Tensor]) -> None:
+    """By the ids of those now bound. A session undoes it."""
+    for module in subject.modules:
+        table = internals.own_parameters(module)
+        table.update(
+            {name: replacements[id(tensor)] for name, tensor in table.items() if id(tensor) in replacements}
+        )
+
+
 class Session:
     """Evaluates the model again and again, each time from the state that the user left it in."""
 
@@ -190,7 +199,8 @@ def refuse_reentrant_checkpoints(value: Tensor) -> None:
 
 
 @contextlib.contextmanager
-def session(subject: Subject) -> Iterator[Session]:
+def session(subject: Subject, *, saves_parameters: bool = True) -> Iterator[Session]:
+    """A caller that stops every in-place change to a parameter itself can spare their copy."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(with_autograd(subject.device))
         stack.enter_context(arithmetic.full_precision(subject.device))
@@ -203,7 +213,8 @@ def session(subject: Subject) -> Iterator[Session]:
             # cuDNN differentiates recurrent layers in training mode only.
             stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
             torch.backends.cudnn.enabled = False
-        stack.callback(_Values(list(subject.parameters.values())).restore)
+        if saves_parameters:
+            stack.callback(_Values(list(subject.parameters.values())).restore)
         stack.callback(Attributes(subject.modules).restore)
         opened = Session(subject, _bind_stand_ins(subject))
         stack.callback(opened.reset)

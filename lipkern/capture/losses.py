@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lipkern import arithmetic, internals
 from lipkern.capture import guard
 from lipkern.capture.chain import Chain
-from lipkern.capture.rules import LossFunction, scalar_loss
+from lipkern.capture.rules import LossFunction, scalar_loss, spoilt_samples
 from lipkern.capture.subject import Subject
 from lipkern.data import Batch, arrays_in, map_arrays
 from lipkern.kernels.network import IGNORED_LABEL, Loss, Objective
@@ -152,8 +152,4 @@ def differentiate_loss(
         gradients.detach().reshape(outputs.shape).to(outputs.dtype),
         values.detach().to(outputs.dtype),
     )
-    for target in arrays_in(y):
-        if target.ndim and target.is_floating_point():
-            spoilt = values.isnan() & target.isnan().reshape(len(target), -1).any(1)
-            seeds = seeds.masked_fill(spoilt[:, None], math.nan)
-    return Objective(Loss.LINEAR, seeds), values
+    return Objective(Loss.LINEAR, seeds.masked_fill(spoilt_samples((), y, values)[:, None], math.nan)), values

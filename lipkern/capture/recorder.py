@@ -36,6 +36,11 @@ def spellings(*names: str) -> list[Any]:
     return [func for func in found if callable(func)]
 
 
+def per_axis(setting: Any, axes: int) -> tuple[int, ...]:
+    values = tuple(setting) if isinstance(setting, list | tuple) else (setting,)
+    return values * axes if len(values) == 1 else values
+
+
 def call_name(func: Any) -> str:
     name = getattr(func, "__name__", repr(func))
     return getattr(func.__self__, "__name__", name) if name in ("__get__", "__set__") else name

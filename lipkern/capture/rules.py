@@ -1,10 +1,12 @@
 """What a loss and an output must be, whichever way they are computed."""
 
+import contextlib
 import ctypes
 import functools
+import operator
 import pickle
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lipkern.data import has_nan
+from lipkern.data import arrays_in
 from lipkern.errors import UnsupportedModel, optional_callable
 
 LossFunction = Callable[[Any, Any], Tensor]
@@ -66,9 +68,41 @@ def selected_output(output: Selector | None, raw: Any) -> Tensor:
     return value
 
 
+def spoilt_samples(x: Any, y: Any = None, losses: Tensor | None = None) -> Tensor:
+    """Which samples' results are NaN by rule. A loss may mask a NaN in the target."""
+
+    def with_nan(value: Any) -> Any:
+        flags = (t.isnan().reshape(len(t), -1).any(1) if t.ndim else t.isnan() for t in arrays_in(value))
+        return functools.reduce(operator.or_, flags, False)
+
+    return with_nan(x) if losses is None else with_nan(x) | (losses.isnan() & with_nan(y))
+
+
 def is_spoilt(x: Any, y: Any = None, value: Tensor | None = None) -> bool:
-    """Whether a sample's results are NaN by rule. A loss may mask a NaN in the target."""
-    return has_nan(x) or (value is not None and has_nan(y) and bool(value.isnan()))
+    return bool(spoilt_samples(x, y, value))
+
+
+def random_replay(device: torch.device) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Gives a block in which the global generators draw again what they draw from now on."""
+    generators: list[Any] = [
+        (random.getstate, random.setstate),
+        (np.random.get_state, np.random.set_state),
+        (torch.get_rng_state, torch.set_rng_state),
+    ]
+    if device.type == "cuda":
+        own = torch.cuda.default_generators[device.index]
+        generators.append((own.get_state, own.set_state))
+    earlier = [get() for get, _ in generators]
+
+    @contextlib.contextmanager
+    def replay() -> Iterator[None]:
+        with contextlib.ExitStack() as restore:
+            for (get, put), state in zip(generators, earlier):
+                restore.callback(put, get())
+                put(state)
+            yield
+
+    return replay
 
 
 def host_random_state() -> tuple[Any, ...]:

@@ -92,3 +92,33 @@ class Term(NamedTuple):
     inputs: Tensor  # [N, in], where in may be 0
     signals: Tensor  # [N, outputs, out]
     offset: float
+
+    def summed(self) -> "Term":
+        """The term of the kernel that sums over the outputs."""
+        return self._replace(signals=self.signals.flatten(1)[:, None])
+
+    def formed(self) -> "Term":
+        """The same term with whole gradients as its signals."""
+        if not self.inputs.shape[1]:
+            return self
+        return Term(
+            self.inputs[:, :0], (self.signals[..., None] * self.inputs[:, None, None]).flatten(2), 1.0
+        )
+
+
+def alike(*sides: list[Term]) -> list[list[Term]]:
+    """Forms a parameter's gradients on every side where only some sides hold it as factors."""
+    columns = (
+        same if len({term.inputs.shape[1] for term in same}) == 1 else [term.formed() for term in same]
+        for same in zip(*sides)
+    )
+    return [[*side] for side in zip(*columns)]
+
+
+def joined_terms(parts: list[list[Term]]) -> list[Term]:
+    if len(parts) == 1:
+        return parts[0]
+    if len(counts := sorted({terms[0].signals.shape[1] for terms in parts})) > 1:
+        raise ValueError(f"every sample must give the same number of outputs, got {counts}")
+    columns = ([*zip(*same)] for same in zip(*alike(*parts)))
+    return [Term(torch.cat(inputs), torch.cat(signals), offsets[0]) for inputs, signals, offsets in columns]

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lipkern.capture.recorder import Declined, spellings
+from lipkern.capture.recorder import Declined, per_axis, spellings
 from lipkern.lipschitz import convolution, nodes
 from lipkern.lipschitz.nodes import Node
-from lipkern.lipschitz.operations import Call, Seen, affine, per_axis, positive_gain, rule
+from lipkern.lipschitz.operations import Call, Seen, affine, positive_gain, rule
 
 
 def _times_matrix(call: Call, seen: Seen, held: Any, *, transposed: bool, bias: Any = None) -> Node:

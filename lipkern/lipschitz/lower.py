@@ -21,6 +21,7 @@ from lipkern.lipschitz.jacobians import checked_p, require_differentiable
 from lipkern.paths import Path
 
 _SAMPLES, _ASCENT_STEPS, _STARTS = 6000, 60, 8
+_LONGEST_TIMED_CHUNK = 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +41,15 @@ def _leaders(norms: Tensor, points: Tensor, count: int) -> tuple[Tensor, Tensor]
     (near,) = (keys >= keys.topk(min(count, len(keys))).values[-1]).nonzero(as_tuple=True)
     chosen = near[norms[near].sort(descending=True, stable=True).indices[:count]]
     return norms[chosen], points[chosen]
+
+
+def _growing(chunks: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Chunks that start at one sample and double, since a slow model cannot be stopped inside one."""
+    size = 1
+    for chunk in chunks:
+        while len(chunk):
+            yield chunk[:size]
+            chunk, size = chunk[size:], min(2 * size, _LONGEST_TIMED_CHUNK)
 
 
 def _off_kinks(chunks: Iterable[Tensor], region: Region | None) -> Iterator[Tensor]:
@@ -73,7 +83,10 @@ class Search:
     def _own_points(self) -> Iterator[Tensor]:
         step = self.chunk_size or self.path.default_chunk(self.batch)
         if self.deadline < math.inf and not self.path.is_true_derivative:
-            step = 1  # a loop over samples could not be stopped inside a chunk
+            return _growing(self._chunks(min(step, _LONGEST_TIMED_CHUNK)))
+        return self._chunks(step)
+
+    def _chunks(self, step: int) -> Iterator[Tensor]:
         if self.region is None:
             return (chunk.inputs() for _, chunk in self.batch.chunks(step))
         blocks = self.region.points(self.samples, self.seed)

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lipkern.capture.recorder import Declined, call_name, spellings
+from lipkern.capture.recorder import Declined, call_name, per_axis, spellings
 from lipkern.lipschitz import curves, nodes
 from lipkern.lipschitz.nodes import Node
 
@@ -235,11 +235,6 @@ def _interpolate(
     if mode not in ("nearest", "nearest-exact", "linear", "bilinear", "trilinear", "area"):
         raise Declined(f"interpolate in mode {mode!r} has negative weights")
     return _average(call, input)
-
-
-def per_axis(setting: Any, axes: int) -> tuple[int, ...]:
-    values = tuple(setting) if isinstance(setting, list | tuple) else (setting,)
-    return values * axes if len(values) == 1 else values
 
 
 def _max_pool(

@@ -12,9 +12,9 @@ from lipkern.capture.rules import Selector
 from lipkern.capture.subject import Subject
 from lipkern.data import Batch, arrays_in, check_alike, checked_chunk_size
 from lipkern.distributed import Team
-from lipkern.errors import one_of
+from lipkern.errors import one_of, optional_callable
 from lipkern.ntk.tiles import FORMS, Kernel, form_shape
-from lipkern.paths import FusedPath
+from lipkern.paths import FactoredPath, FusedPath
 
 _TOO_LARGE = "Pass out= a CPU or memory-mapped tensor, or use NTKOperator, which never builds it."
 
@@ -37,6 +37,37 @@ def read_kernel(
     elif right and (others := path.count_outputs(right)) != outputs:
         raise ValueError(f"x2 must give as many outputs per sample as x1, {outputs}, got {others}")
     return Kernel(path, names, outputs, chunk_size), left, right
+
+
+def _read_cross_kernel(
+    first: Subject,
+    second: Subject,
+    x1: Any,
+    x2: Any,
+    output: Selector | None,
+    parameters: Iterable[str] | None,
+    chunk_size: int | None,
+) -> tuple[Kernel, Batch, Batch]:
+    """The kernel between two models, over the parameter objects that both hold. It may have none."""
+    if (first.device, first.result_dtype) != (second.device, second.result_dtype):
+        raise ValueError(
+            f"model2 must be {first.dtype} on {first.device}, like model, "
+            f"got {second.dtype} on {second.device}"
+        )
+    optional_callable("output", output)
+    shared = [name for name in first.trainable(parameters) if id(first.parameters[name]) in second.names]
+    names = shared, [second.names[id(first.parameters[name])] for name in shared]
+    batches, sides = (first.batch(x1, name="x1"), second.batch(x1 if x2 is None else x2, name="x2")), []
+    for subject, batch, own in zip((first, second), batches, names):
+        path = FactoredPath(subject, output, "", batch)  # its terms go by parameter, and not by layer
+        path.refuse_random(batch)
+        sides.append(Kernel(path, own, path.count_outputs(batch), checked_chunk_size(chunk_size)))
+    if sides[0].outputs != sides[1].outputs:
+        raise ValueError(
+            f"model2 must give as many outputs per sample as model, {sides[0].outputs}, "
+            f"got {sides[1].outputs}"
+        )
+    return sides[0]._replace(other=sides[1]), *batches
 
 
 def shared_facts(team: Team, kernel: Kernel, right: Batch | None) -> dict[str, Any]:
@@ -89,6 +120,7 @@ def empirical_ntk(
     x2: Any = None,
     *,
     form: str = "trace",
+    model2: nn.Module | None = None,
     dtype: torch.dtype | None = None,
     out: Any = None,
     output: Selector | None = None,
@@ -103,6 +135,7 @@ def empirical_ntk(
         x1, x2: The samples. Without `x2` it is `x1`, and the kernel is exactly symmetric.
         form: With O outputs per sample, flattened: "trace" [N, M] sums over the outputs,
             "per_output" is [N, M, O], "full" [N, M, O, O], and "matrix" [N O, M O], sample-major.
+        model2: Is applied to `x2`, as for a PINN's cross block. Only parameters held by both models count.
         dtype: `torch.float64` computes a narrower model's kernel in double precision.
         out: Is filled tile by tile and returned. It may be on the CPU, or memory-mapped.
         output: Picks the tensor of interest from the model's raw output.
@@ -119,7 +152,12 @@ def empirical_ntk(
     with team.together() as facts:
         one_of("form", form, FORMS)
         subject = Subject(model, dtype)
-        kernel, left, right = read_kernel(subject, x1, x2, output, parameters, chunk_size)
+        if model2 is None or model2 is model:
+            kernel, left, right = read_kernel(subject, x1, x2, output, parameters, chunk_size)
+        else:
+            kernel, left, right = _read_cross_kernel(
+                subject, Subject(model2, dtype), x1, x2, output, parameters, chunk_size
+            )
         facts |= shared_facts(team, kernel, right) | {"form": form}
     right = team.joined(right or left) if team.size > 1 else right
     with team.together():

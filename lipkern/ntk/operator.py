@@ -15,6 +15,7 @@ from lipkern.capture.subject import Subject
 from lipkern.data import Array, Batch, as_tensor, map_arrays
 from lipkern.distributed import Team
 from lipkern.errors import finite_number, positive_number, whole_number
+from lipkern.kernels.network import alike
 from lipkern.ntk import iterative
 from lipkern.ntk.dense import read_kernel, shared_facts
 from lipkern.paths import Path
@@ -104,7 +105,7 @@ class NTKOperator:
 
     def _product(self, path: Path, v: Tensor) -> Tensor:
         """J1 (J2^T v), in the precision of `path`, and returned in that of `v`."""
-        (_, names, outputs, chunk_size), kind = self._kernel, path.subject.result_dtype
+        (_, names, outputs, chunk_size, _), kind = self._kernel, path.subject.result_dtype
         left, right = (path.subject.batch(side.x) for side in (self._left, self._right))
         step, result = chunk_size or path.default_chunk(left), v.new_empty(left.size, outputs, v.shape[1])
         at_once = memory.samples_per_chunk(kind.itemsize * path.direction_size(names), self.device)
@@ -141,7 +142,7 @@ class NTKOperator:
                     if self._left is self._right
                     else kernel.terms(self._right.take(start, stop), "separate")
                 )
-                for one, other in zip(terms, others):
+                for one, other in zip(*alike(terms, others)):
                     inputs = (one.inputs * other.inputs).sum(1, keepdim=True) + one.offset
                     result[start:stop] += inputs * (one.signals * other.signals).sum(2)
         return result.flatten()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lipkern import kernels, memory
 from lipkern.data import Batch
-from lipkern.kernels.network import Term
+from lipkern.kernels.network import Term, alike, joined_terms
 from lipkern.paths import Path
 from lipkern.paths.path import Pairing
 from lipkern.progress import shown
@@ -36,35 +36,32 @@ class Kernel(NamedTuple):
     names: list[str]
     outputs: int
     chunk_size: int | None
+    other: "Kernel | None" = None  # of a second model, for the columns, with the same parameters in order
 
     @property
     def bytes_per_sample(self) -> int:
-        return self.path.subject.result_dtype.itemsize * self.path.term_elements(self.names, self.outputs)
+        own = self.path.subject.result_dtype.itemsize * self.path.term_elements(self.names, self.outputs)
+        return max(own, self.other.bytes_per_sample) if self.other else own
 
     def terms(self, batch: Batch, pairing: Pairing) -> list[Term]:
         chunks = batch.chunks(self.chunk_size or batch.size)
-        parts = [self.path.kernel_terms(chunk, self.names, pairing) for _, chunk in chunks]
-        if len(parts) == 1:
-            return parts[0]
-        return [
-            Term(
-                torch.cat([term.inputs for term in same]),
-                torch.cat([term.signals for term in same]),
-                same[0].offset,
-            )
-            for same in zip(*parts)
-        ]
+        return joined_terms([self.path.kernel_terms(chunk, self.names, pairing) for _, chunk in chunks])
+
+    def right_terms(self, batch: Batch, pairing: Pairing) -> list[Term]:
+        return (self.other or self).terms(batch, pairing)
 
     def dense(
         self, x1: Batch, x2: Batch | None, form: str, out: Tensor | None = None, progress: bool = False
     ) -> Tensor:
         """Without `x2` it is exactly symmetric."""
         rows, columns, pairing = x1.size, (x2 or x1).size, FORMS[form]
+        if not self.names:
+            return (_in_form(form, self._empty(rows, columns, pairing)) if out is None else out).zero_()
         step = max(1, _FACTOR_BYTES // (2 * self.bytes_per_sample))
         if out is None:
             blocks = self._empty(rows, columns, pairing)
             if blocks.numel() and max(rows, columns) <= step:
-                self._gram(self.terms(x1, pairing), self.terms(x2, pairing) if x2 else None, blocks)
+                self._gram(self.terms(x1, pairing), self.right_terms(x2, pairing) if x2 else None, blocks)
                 return _in_form(form, blocks)
             out = _in_form(form, blocks)
         per_pair = out.itemsize * math.prod(form_shape(form, 1, 1, self.outputs))
@@ -82,6 +79,8 @@ class Kernel(NamedTuple):
 
     @staticmethod
     def _gram(left: list[Term], right: list[Term] | None, blocks: Tensor) -> None:
+        if right:
+            left, right = alike(left, right)
         kernels.gram(left, right, blocks.shape[2] > 1, blocks.flatten(3).flatten(1, 2))
 
     def _fill(
@@ -89,7 +88,7 @@ class Kernel(NamedTuple):
     ) -> None:
         @functools.lru_cache(maxsize=max(2, _FACTOR_BYTES // (step * self.bytes_per_sample)))
         def terms(batch: Batch, start: int) -> list[Term]:
-            return self.terms(batch.take(start, start + step), pairing)
+            return (self.terms if batch is x1 else self.right_terms)(batch.take(start, start + step), pairing)
 
         corners = [(i, j) for i in range(0, x1.size, step) for j in range(0, x2.size if x2 else i + 1, step)]
         for i, j in shown(corners, "tiles", progress):

@@ -5,14 +5,16 @@ from lipkern.capture.rules import Selector
 from lipkern.capture.subject import Subject
 from lipkern.data import Batch
 from lipkern.errors import optional_callable
+from lipkern.paths.factored import FactoredPath
 from lipkern.paths.fused import FusedPath
-from lipkern.paths.loop import LoopPath
 from lipkern.paths.path import Path
 
 
 def choose(subject: Subject, batch: Batch, output: Selector | None = None) -> Path:
     found = find_mlp(subject, batch, output)
-    return LoopPath(subject, output, found) if isinstance(found, str) else FusedPath(subject, found)
+    return (
+        FactoredPath(subject, output, found, batch) if isinstance(found, str) else FusedPath(subject, found)
+    )
 
 
 def choose_deterministic(subject: Subject, batch: Batch, output: Selector | None) -> Path:

@@ -1,6 +1,7 @@
 """An MLP, through the kernels."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,8 +14,8 @@ from lipkern.capture.subject import Subject
 from lipkern.data import Batch, arrays_in
 from lipkern.kernels import layers, library, plain
 from lipkern.kernels.network import Loss, Network, Objective, Term, flat_size, split_flat
-from lipkern.paths.loop import LoopPath
-from lipkern.paths.path import Explanation, Pairing, Path, Sums
+from lipkern.paths.factored import FactoredPath
+from lipkern.paths.path import Explanation, Pairing, Path, Piece, Sums, Visitor
 
 
 def restricted(network: Network, x: Tensor, free: Tensor | None) -> tuple[Network, Tensor]:
@@ -49,7 +50,7 @@ class FusedPath(Path):
     def objective(
         self, x: Tensor, batch: Batch, loss: LossFunction | None
     ) -> tuple[Objective, Tensor | None] | str:
-        """The objective, with the losses if it does not give them itself; or why the loop is needed."""
+        """The objective, with the losses if it does not give them itself; or why the kernels cannot serve."""
         if fused := losses.fused_objective(loss, batch.targets(), self.chain.output_shape, x.dtype):
             return fused, None
         return losses.differentiate_loss(
@@ -62,7 +63,7 @@ class FusedPath(Path):
             first = batch.take(0, 1)
             found = self.objective(self.rows(first), first, loss)
             if isinstance(found, str):
-                return Explanation("loop", "torch", found)
+                return FactoredPath(self.subject, None, found, batch).explain(batch, loss)
             if found[1] is not None:
                 reason += "; torch differentiates the loss, and the kernels the network"
         backend, weight = kernels.backend_for(self.network), self.network.weights[0]
@@ -91,14 +92,21 @@ class FusedPath(Path):
     def gradient_norms(self, batch: Batch, loss: LossFunction | None, names: list[str]) -> list[Tensor]:
         x = self.rows(batch)
         if isinstance(found := self.objective(x, batch, loss), str):
-            return LoopPath(self.subject, None, found).gradient_norms(batch, loss, names)
+            return FactoredPath(self.subject, None, found, batch).gradient_norms(batch, loss, names)
+        return self._norms(x, found[0], names)[0]
+
+    def _norms(self, x: Tensor, objective: Objective, names: list[str]) -> tuple[list[Tensor], Tensor]:
         counted = [name in names for name in self.chain.names]
-        rows = self.engine.sweep_norms(self.network, x, found[0], counted)[0].unbind()
+        norms, losses = self.engine.sweep_norms(self.network, x, objective, counted)
+        rows = norms.unbind()
         by_name = dict(zip(self.chain.names, rows))
         if sum(counted) == len(names):
-            return [*(by_name[name] for name in names), rows[-1]]
+            return [*(by_name[name] for name in names), rows[-1]], losses
         unused = torch.zeros_like(rows[-1]).masked_fill_(rows[-2].isnan(), math.nan)
-        return [*(by_name[name] if name in by_name else unused.clone() for name in names), rows[-1] + unused]
+        return [
+            *(by_name[name] if name in by_name else unused.clone() for name in names),
+            rows[-1] + unused,
+        ], losses
 
     def as_held(self, name: str, block: Tensor) -> Tensor:
         """A weight or bias of the network, in the shape of its parameter."""
@@ -112,17 +120,44 @@ class FusedPath(Path):
     def gradient_sums(self, batch: Batch, loss: LossFunction | None, names: list[str]) -> Sums:
         x = self.rows(batch)
         if isinstance(found := self.objective(x, batch, loss), str):
-            return LoopPath(self.subject, None, found).gradient_sums(batch, loss, names)
+            return FactoredPath(self.subject, None, found, batch).gradient_sums(batch, loss, names)
         flat, statistics = self.engine.sums(self.network, x, found[0])
-        blocks = dict(zip(self.chain.names, split_flat(self.network, flat)))
-        gradients = [
-            self.as_held(name, blocks[name])
-            if name in blocks
-            else x.new_zeros(self.subject.parameters[name].shape)
+        value = statistics[-1] if found[1] is None else found[1].sum()
+        return Sums(self._gradients(flat, names), self.by_name(statistics, names), value, statistics)
+
+    def _gradients(self, flat: Tensor, names: list[str]) -> list[Tensor]:
+        blocks, held = dict(zip(self.chain.names, split_flat(self.network, flat))), self.subject.parameters
+        return [
+            self.as_held(name, blocks[name]) if name in blocks else flat.new_zeros(held[name].shape)
             for name in names
         ]
-        value = statistics[-1] if found[1] is None else found[1].sum()
-        return Sums(gradients, self.by_name(statistics, names), value, statistics)
+
+    def visit_gradients(
+        self, batch: Batch, loss: LossFunction | None, names: list[str], visit: Visitor
+    ) -> None:
+        x = self.rows(batch)
+        if isinstance(found := self.objective(x, batch, loss), str):
+            return FactoredPath(self.subject, None, found, batch).visit_gradients(batch, loss, names, visit)
+        objective, (norms, losses) = found[0], self._norms(x, found[0], names)
+        seeds = layers.loss_and_gradient(objective, self.engine.outputs(self.network, x))[1]
+
+        def weighted_sums(factors: Tensor, kept: Tensor | None) -> list[Tensor]:
+            some: Any = slice(None) if kept is None else kept
+            sums = []
+            for row, own in zip(factors, [names] if len(factors) == 1 else [[name] for name in names]):
+                weighted = Objective(Loss.LINEAR, (row[:, None] * seeds)[some])
+                flat = (
+                    self.engine.sums(self.network, x[some], weighted)[0]
+                    if len(x[some])
+                    else x.new_zeros(self.direction_size(own))
+                )
+                sums += [gradient.contiguous() for gradient in self._gradients(flat, own)]
+            return sums
+
+        piece = Piece(
+            torch.stack(norms[:-1]), losses if found[1] is None else found[1], weighted_sums, 2 * x.nbytes
+        )
+        return visit(torch.arange(len(x), device=x.device), piece)
 
     def kernel_terms(self, batch: Batch, names: list[str], pairing: Pairing) -> list[Term]:
         inputs, signals = self.engine.factors(self.network, self.rows(batch))

@@ -13,8 +13,11 @@ from lipkern.capture.rules import LossFunction, Selector
 from lipkern.capture.subject import Subject
 from lipkern.data import Batch, call_model, map_arrays
 from lipkern.kernels import layers, spectral
-from lipkern.kernels.network import Term
-from lipkern.paths.path import Explanation, Pairing, Path, Sums
+from lipkern.kernels.network import Term, joined_terms
+from lipkern.kernels.uses import Gradients
+from lipkern.paths.path import Explanation, Pairing, Path, Piece, Sums, Visitor
+
+_CHUNKS_HELD = 4  # of whole gradients at a time
 
 
 def _gradients(
@@ -45,12 +48,6 @@ def _by_second_derivative(value: Tensor, groups: list[list[Tensor]], directions:
     found = torch.stack(columns, 1)
     allowed = 16 * torch.finfo(value.dtype).eps * (directions.abs() @ pulled.abs() + weights @ found.abs())
     return found if ((weights @ found - dots).abs() <= allowed).all() else None
-
-
-def _lengths(gradients: list[Tensor]) -> Tensor:
-    return torch.stack(
-        [layers.lengths(gradient) if len(gradient) else gradient.sum() for gradient in gradients]
-    )
 
 
 class LoopPath(Path):
@@ -84,17 +81,34 @@ class LoopPath(Path):
             is_spoilt = rules.is_spoilt(x)
             yield self._evaluate(session, x), groups, is_spoilt
 
-    def sample_gradients(
-        self, session: guard.Session, batch: Batch, loss: LossFunction | None, names: list[str]
-    ) -> Iterator[tuple[Tensor, list[Tensor]]]:
-        """Each sample's loss, and its flat gradient for each name."""
-        groups = [session.leaves(name) for name in names]
-        for index in range(batch.size):
-            value = self._loss(session, loss, *batch.sample(index))
-            gradients = _gradients(value, groups, self.subject.result_dtype)
-            if rules.is_spoilt(*batch.sample(index), value):  # afresh: the model may have changed its copy
-                gradients = [torch.full_like(gradient, math.nan) for gradient in gradients]
-            yield value.detach(), gradients
+    def visit_gradients(
+        self, batch: Batch, loss: LossFunction | None, names: list[str], visit: Visitor
+    ) -> None:
+        kind, device = self.subject.result_dtype, self.subject.device
+        likes = [
+            torch.zeros((), dtype=kind, device=device).expand(self.subject.parameters[name].shape)
+            for name in names
+        ]
+        size = kind.itemsize * self.direction_size(names)
+        for place, chunk in batch.chunks(memory.samples_per_chunk(size // _CHUNKS_HELD + 4096, device)):
+            with guard.session(self.subject) as session:
+                groups, values, rows = [session.leaves(name) for name in names], [], []
+                for index in range(chunk.size):
+                    value = self._loss(session, loss, *chunk.sample(index))
+                    rows.append(_gradients(value, groups, kind))
+                    values.append(value.detach())
+            gradients = [
+                Gradients(chunk.size, like, [], torch.stack(column))
+                for like, column in zip(likes, zip(*rows))
+            ]
+            losses, rows = torch.stack(values), []
+            piece = Piece.of(
+                gradients,
+                losses,
+                rules.spoilt_samples(chunk.inputs(), chunk.targets(), losses),
+                size * chunk.size,
+            )
+            visit(place.start + torch.arange(chunk.size, device=device), piece)
 
     def explain(self, batch: Batch, loss: LossFunction | None) -> Explanation:
         return Explanation("loop", "torch", self.reason)
@@ -117,42 +131,44 @@ class LoopPath(Path):
         return torch.stack(rows).to(self.subject.result_dtype)
 
     def gradient_norms(self, batch: Batch, loss: LossFunction | None, names: list[str]) -> list[Tensor]:
-        with guard.session(self.subject) as session:
-            columns = [
-                _lengths(gradients) for _, gradients in self.sample_gradients(session, batch, loss, names)
-            ]
-        norms = torch.stack(columns, 1)
+        norms = torch.empty(
+            len(names), batch.size, dtype=self.subject.result_dtype, device=self.subject.device
+        )
+
+        def keep(places: Tensor, piece: Piece) -> None:
+            norms[:, places] = piece.norms
+
+        self.visit_gradients(batch, loss, names, keep)
         return [*norms, layers.lengths(norms, 0)]
 
     def gradient_sums(self, batch: Batch, loss: LossFunction | None, names: list[str]) -> Sums:
-        parameters, norms, values = [self.subject.parameters[name] for name in names], [], []
-        with guard.session(self.subject) as session:
-            totals = [
-                parameter.new_zeros(parameter.shape, dtype=self.subject.result_dtype)
-                for parameter in parameters
-            ]
-            for value, gradients in self.sample_gradients(session, batch, loss, names):
-                norms.append(_lengths(gradients))
-                values.append(value)
-                for total, gradient in zip(totals, gradients):
-                    total += gradient.view(total.shape)
-        return Sums(
-            totals, torch.stack(norms).sum(0), torch.stack(values).sum(dtype=self.subject.result_dtype)
-        )
+        totals: list[Tensor] = []
+
+        def add(_: Tensor, piece: Piece) -> None:
+            with arithmetic.plain_values(self.subject.device):
+                parts = piece.weighted_sums(torch.ones_like(piece.norms[:1]), None)
+                parts += piece.norms.sum(1), piece.losses.sum(dtype=self.subject.result_dtype)
+                totals[:] = map(Tensor.add_, parts, totals) if totals else parts
+
+        self.visit_gradients(batch, loss, names, add)
+        return Sums(totals[:-2], *totals[-2:])
 
     def kernel_terms(self, batch: Batch, names: list[str], pairing: Pairing) -> list[Term]:
+        """One for each name, as the factored path has them."""
         with guard.session(self.subject) as session:
-            jacobians = [self._jacobian(*sample) for sample in self._sample_outputs(session, batch, names)]
-        if len(counts := sorted({len(jacobian) for jacobian in jacobians})) > 1:
-            raise ValueError(f"every sample must give the same number of outputs, got {counts}")
-        signals = torch.stack(jacobians)
-        return [Term(signals[:, 0, :0], signals.flatten(1)[:, None] if pairing == "summed" else signals, 1.0)]
+            jacobians = [
+                self._jacobian(*sample)[None] for sample in self._sample_outputs(session, batch, names)
+            ]
+        (whole,) = joined_terms([[Term(jacobian[:, 0, :0], jacobian, 1.0)] for jacobian in jacobians])
+        blocks = whole.signals.split([self.subject.parameters[name].numel() for name in names], 2)
+        terms = [whole._replace(signals=block) for block in blocks if block.numel()]
+        return [term.summed() for term in terms] if pairing == "summed" else terms
 
     def term_elements(self, names: list[str], outputs: int) -> int:
-        return outputs * sum(self.subject.parameters[name].numel() for name in names)
+        return outputs * self.direction_size(names)
 
     def direction_size(self, names: list[str]) -> int:
-        return self.term_elements(names, 1)
+        return sum(self.subject.parameters[name].numel() for name in names)
 
     def pull_back(self, batch: Batch, names: list[str], weights: Tensor) -> Tensor:
         with guard.session(self.subject) as session:

@@ -2,14 +2,19 @@
 
 import abc
 import dataclasses
+import math
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
+from lipkern import arithmetic
 from lipkern.capture.rules import LossFunction
 from lipkern.capture.subject import Subject
 from lipkern.data import Batch
 from lipkern.kernels.network import Term
+from lipkern.kernels.uses import Gradients
 
 # How a kernel treats several outputs: summed, one matrix for each, or every pair in one matrix.
 Pairing = Literal["summed", "separate", "paired"]
@@ -19,7 +24,7 @@ Pairing = Literal["summed", "separate", "paired"]
 class Explanation:
     """How lipkern computes with a model.
 
-    `path` is "fused" or "loop"; `backend` is "avx512", "avx2", "portable", "cuda" or "torch".
+    `path` is "fused", "factored" or "loop"; `backend` is "avx512", "avx2", "portable", "cuda" or "torch".
     """
 
     path: str
@@ -37,6 +42,29 @@ class Sums(NamedTuple):
     norms: Tensor  # of the per-sample gradients, [names]
     loss: Tensor
     statistics: Tensor | None = None  # from the fused kernel, as it gives them
+
+
+class Piece(NamedTuple):
+    """The gradients of some samples, for the names asked for."""
+
+    norms: Tensor  # [names, n]
+    losses: Tensor
+    # From factors [names or 1, n], and the samples to keep or None, to each parameter's sum.
+    weighted_sums: Callable[[Tensor, Tensor | None], list[Tensor]]
+    bytes: int  # about what it holds
+
+    @staticmethod
+    def of(gradients: list[Gradients], losses: Tensor, spoilt: Tensor, size: int) -> "Piece":
+        def weighted_sums(factors: Tensor, kept: Tensor | None) -> list[Tensor]:
+            rows = factors.masked_fill(spoilt, math.nan).expand(len(gradients), -1)
+            return [each.weighted_sum(row, kept) for each, row in zip(gradients, rows)]
+
+        with arithmetic.plain_values(losses.device):
+            norms = torch.stack([each.norms() for each in gradients]).masked_fill_(spoilt, math.nan)
+        return Piece(norms, losses, weighted_sums, size)
+
+
+Visitor = Callable[[Tensor, Piece], None]  # takes the samples' places in the batch too
 
 
 class Path(abc.ABC):
@@ -60,6 +88,12 @@ class Path(abc.ABC):
     @abc.abstractmethod
     def outputs(self, batch: Batch) -> Tensor:
         """[N, O]."""
+
+    @abc.abstractmethod
+    def visit_gradients(
+        self, batch: Batch, loss: LossFunction | None, names: list[str], visit: Visitor
+    ) -> None:
+        """Visits pieces that together hold every sample once."""
 
     @abc.abstractmethod
     def gradient_norms(self, batch: Batch, loss: LossFunction | None, names: list[str]) -> list[Tensor]:

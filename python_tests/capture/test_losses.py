@@ -48,7 +48,7 @@ def test_a_loss_that_reads_parameters_contributes_their_gradient(branches):
     counts = (LABELS > 0 if branches else torch.ones(4))[:, None]
     expected = (x + counts * 2 * model.weight.detach()).norm(dim=1)
     torch.testing.assert_close(lipkern.grad_norms(model, x, LABELS, loss), expected)
-    assert branches or lipkern.explain(model, x, LABELS, loss).path == "loop"
+    assert branches or lipkern.explain(model, x, LABELS, loss).path == "factored"
 
 
 def test_a_loss_may_read_activations_that_the_model_stored():

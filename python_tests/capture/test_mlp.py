@@ -86,8 +86,9 @@ def test_an_mlp_is_fused_however_it_is_written(name):
 
 
 @pytest.mark.parametrize("name", LOOKALIKES)
-def test_lookalikes_take_the_loop(name):
-    check_every_job(Net(LOOKALIKES[name]), torch.randn(6, 4), "loop")
+def test_lookalikes_are_not_fused(name):
+    loops = name in ("gradient reversal", "function that only marks", "tensor hook", "inner derivative")
+    check_every_job(Net(LOOKALIKES[name]), torch.randn(6, 4), "loop" if loops else "factored")
 
 
 def test_sequential_forms():
@@ -97,11 +98,11 @@ def test_sequential_forms():
     check_every_job(nested, torch.randn(5, 2, 3), "fused")
     check_every_job(mlp(1, 4, 2), torch.randn(5), "fused")
     check_every_job(mlp(3, 4, 2), (torch.randn(5, 3),), "fused")
-    check_every_job(mlp(3, 4, 2), torch.randn(5, 2, 3), "loop")
+    check_every_job(mlp(3, 4, 2), torch.randn(5, 2, 3), "factored")
     layer = nn.Linear(3, 3)
-    check_every_job(nn.Sequential(layer, nn.Tanh(), layer), torch.randn(5, 3), "loop")
+    check_every_job(nn.Sequential(layer, nn.Tanh(), layer), torch.randn(5, 3), "factored")
     check_every_job(
-        nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(3, 2))), torch.randn(5, 3), "loop"
+        nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(3, 2))), torch.randn(5, 3), "factored"
     )
 
 

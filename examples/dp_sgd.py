@@ -1,0 +1,38 @@
+"""DP-SGD on an unchanged CNN: lipkern clips, this script adds the noise, and Opacus keeps the account."""
+
+import argparse
+
+import torch
+import torch.nn.functional as F
+from opacus.accountants import RDPAccountant
+from sklearn.datasets import load_digits
+from torch import nn
+
+import lipkern
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--steps", type=int, default=150)
+options = parser.parse_args()
+MAX_NORM, NOISE, SAMPLE_RATE = 1.0, 1.5, 0.1
+
+torch.manual_seed(0)  # for a demonstration; real privacy needs a secret, secure source of noise
+images, digits = map(torch.as_tensor, load_digits(return_X_y=True))
+x, (test, train) = images.float().view(-1, 1, 8, 8) / 8 - 1, torch.randperm(len(digits)).tensor_split([360])
+model = nn.Sequential(
+    nn.Conv2d(1, 8, 3, padding=1, padding_mode="circular"), nn.Tanh(), nn.Flatten(), nn.Linear(512, 10)
+)
+optimiser, accountant = torch.optim.SGD(model.parameters(), 1.0), RDPAccountant()
+
+for _ in range(options.steps):
+    batch = train[torch.rand(len(train)) < SAMPLE_RATE]  # the accountant assumes Poisson sampling
+    sums = lipkern.clipped_grads(model, x[batch], digits[batch], F.cross_entropy, max_norm=MAX_NORM).grads
+    for name, parameter in model.named_parameters():
+        noisy = sums[name] + NOISE * MAX_NORM * torch.randn_like(parameter)
+        parameter.grad = noisy / (SAMPLE_RATE * len(train))
+    optimiser.step()
+    accountant.step(noise_multiplier=NOISE, sample_rate=SAMPLE_RATE)
+
+accuracy = (model(x[test]).argmax(1) == digits[test]).float().mean()
+print(
+    f"{accuracy:.1%} of held-out digits right, at epsilon = {accountant.get_epsilon(1e-5):.1f}, delta = 1e-5"
+)
