@@ -47,7 +47,8 @@ def _factors_from(weight: Callable[[Tensor], Any], norms: Tensor) -> Tensor:
     factors = torch.as_tensor(weight(norms.clone())).detach().to(norms)
     if factors.shape != norms.shape:
         raise ValueError(
-            f"weight must return one factor for each of {len(norms)} samples, got shape {tuple(factors.shape)}"
+            f"weight must return one factor for each of {len(norms)} samples, "
+            f"got shape {tuple(factors.shape)}"
         )
     return factors
 

@@ -62,7 +62,7 @@ def _convolution(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Site:
-    sizes, axes = weight.shape[2:], weight.ndim - 2
+    sizes, axes, columns = weight.shape[2:], weight.ndim - 2, math.prod(weight.shape[1:])
     strides, gaps = per_axis(stride, axes), per_axis(dilation, axes)
     spans = [gap * (size - 1) for gap, size in zip(gaps, sizes)]
     totals = (
@@ -75,16 +75,13 @@ def _convolution(
     def split(a: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
         count = len(a)
         a, g = (t.reshape(count, -1, groups, t.shape[-axes - 1] // groups, *t.shape[-axes:]) for t in (a, g))
-        a = F.pad(a, margins) if any(margins) else a
-        for axis, (span, step, gap) in enumerate(zip(spans, strides, gaps), 4):
+        a = F.pad(a.movedim(3, -1), [0, 0, *margins]).contiguous()  # channels last copies in long runs
+        for axis, (span, step, gap) in enumerate(zip(spans, strides, gaps), 3):
             a = a.unfold(axis, span + 1, step)[..., ::gap]
-        places, taps = range(4, 4 + axes), range(4 + axes, 4 + 2 * axes)
-        patches = a.permute(0, 2, 3, *taps, 1, *places).reshape(
-            count, groups, a.shape[3] * math.prod(sizes), -1
-        )
-        return g.movedim(1, 3).flatten(3).mT, patches.mT
+        patches = a.movedim(3 + axes, -1).transpose(1, 2).reshape(count, groups, -1, columns)
+        return g.movedim(1, 3).flatten(3).mT, patches
 
-    return Site(input, weight, split, groups, bias, -axes - 1, is_input_on_right=True)
+    return Site(input, weight, split, groups, bias, -axes - 1)
 
 
 def _embedding(

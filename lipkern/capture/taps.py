@@ -203,7 +203,7 @@ class Sweep:
         if is_transposed and tap.site.is_lookup:
             raise Declined("it looks rows up in a transposed weight")
         sides = factors(slice(1))
-        is_input_on_right = tap.site.is_input_on_right != is_transposed and tap.site.groups == 1
+        is_input_on_right = tap.site.is_input_on_right and not is_transposed
         return Use(factors, shape, sides[0].shape[2], tap.site.is_lookup, is_input_on_right)
 
     def gradients(self, weights: Tensor, *, is_last: bool) -> list[Gradients]:

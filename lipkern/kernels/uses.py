@@ -14,13 +14,13 @@ from lipkern import memory
 from lipkern.kernels.layers import lengths
 
 Samples = slice | Tensor
-_CACHE_SHARES = 8  # unfolded inputs and formed gradients are made in this share of a chunk, to stay in cache
+_CACHE_SHARES = 4  # unfolded inputs and formed gradients are made in this share of a chunk, to stay in cache
 
 
 class Use(NamedTuple):
     """`factors(samples)` gives left [n, groups, T, rows] and right [n, groups, T, columns].
 
-    An integer left [n, 1, T] stands for one-hot rows.
+    A convolution's columns run over taps and then channels, unlike its weight's. An integer left [n, 1, T] stands for one-hot rows.
     """
 
     factors: Callable[[Samples], tuple[Tensor, Tensor]]
@@ -66,7 +66,15 @@ class Gradients(NamedTuple):
             for use in self.uses
         )
 
-    def formed(self, among: Tensor | None = None) -> Iterator[tuple[Samples, Tensor]]:
+    def _as_held(self, product: Tensor) -> Tensor:
+        """From [..., rows, columns] to the parameter's own order."""
+        if self.like.ndim < 3:
+            return product
+        return product.unflatten(-1, (-1, self.like.shape[1])).mT.flatten(-2)
+
+    def formed(
+        self, among: Tensor | None = None, *, any_order: bool = False
+    ) -> Iterator[tuple[Samples, Tensor]]:
         """The gradients themselves, [n, size], for a few samples at a time."""
         for some in self._steps(self.like.numel() + self._factor_elements(), among):
             total = None if self.whole is None else self.whole[some]
@@ -78,6 +86,7 @@ class Gradients(NamedTuple):
                     )
                 else:
                     part = left.mT @ right
+                    part = part if any_order and self.whole is None else self._as_held(part)
                 total = part.flatten(1) if total is None else part.flatten(1).add_(total)
             if total is None:
                 total = self.like.new_zeros(
@@ -111,11 +120,11 @@ class Gradients(NamedTuple):
         if self.whole is None and len({use.shape for use in self.uses}) == 1:
             (_, rows, columns), positions = self.uses[0].shape, sum(use.positions for use in self.uses)
             products = sum(use.positions for use in self.uses if not use.is_lookup)
-            if positions * (positions * columns + products * rows) < (products + 16) * rows * columns:
+            if positions * (positions * columns + products * rows) < (products + 4) * rows * columns:
                 for some in self._steps(self._factor_elements()):
                     norms[some] = self._squares_by_pairs(some).sqrt().to(norms.dtype)
                 (among,) = norms.isnan().nonzero(as_tuple=True)
-        for some, gradients in self.formed(among):
+        for some, gradients in self.formed(among, any_order=True):
             norms[some] = row_lengths(gradients)
         return norms
 
@@ -125,7 +134,7 @@ class Gradients(NamedTuple):
         total = None if self.whole is None else weights[everyone] @ self.whole[everyone]
         for use in self.uses:
             # A large weight is best read once, so its samples go together.
-            for some in self._steps(max(1, self._factor_elements() // _CACHE_SHARES**2), kept):
+            for some in self._steps(max(1, self._factor_elements() // _CACHE_SHARES**3), kept):
                 left, right = use.factors(some)
                 scale = weights[some].view(-1, 1, 1, 1)
                 left, right = (
@@ -138,11 +147,8 @@ class Gradients(NamedTuple):
                     total.view(use.shape[1:]).index_add_(0, left.flatten(), right.flatten(0, 2))
                     continue
                 left, right = (factor.transpose(0, 1).flatten(1, 2) for factor in (left, right))
-                total = (
-                    (left.mT @ right).flatten()
-                    if total is None
-                    else total.view(use.shape).baddbmm_(left.mT, right).flatten()
-                )
+                part = self._as_held(left.mT @ right).flatten()
+                total = part if total is None else total.add_(part)
         return self.like.new_zeros(self.like.shape) if total is None else total.view(self.like.shape)
 
     def rank_one(self) -> tuple[Tensor, Tensor] | None:
@@ -150,7 +156,7 @@ class Gradients(NamedTuple):
         if self.whole is not None or len(self.uses) != 1:
             return None
         (use,) = self.uses
-        if not use.is_input_on_right or use.positions * use.shape[0] != 1:
+        if not use.is_input_on_right or use.positions != 1:
             return None
         signal, input = use.factors(slice(None))
         return input.flatten(1), signal.flatten(1)

@@ -120,7 +120,7 @@ class FactoredPath(LoopPath):
         *,
         of_inputs: bool = False,
     ) -> int:
-        """Calls use(start, result) group by group, and returns how many samples were done before an obstacle."""
+        """Calls use(start, result) for each group. Returns the samples done before any obstacle."""
         start, step = 0, batch.size if batch.size <= _FIRST_SAMPLES + 1 else _FIRST_SAMPLES
         while start < batch.size and not self.obstacle:
             with self._attempt() as session:
@@ -174,11 +174,13 @@ class FactoredPath(LoopPath):
             if batch.size
             else Batch(*batch.sample(0), batch.device, batch.dtype)
         )
+
+        def count_factored(sweep: Sweep, *_: Any) -> int:
+            return sum(bool(each.uses) for each in sweep.gradients(sweep.values.new_ones(()), is_last=True))
+
         self._sweeps(
-            few, names, self._loss_of(loss or any_output),
-            lambda sweep, *_: sum(bool(each.uses) for each in sweep.gradients(sweep.values.new_ones(()), is_last=True)),
-            lambda _, count: counts.append(count),
-        )  # fmt: skip
+            few, names, self._loss_of(loss or any_output), count_factored, lambda _, n: counts.append(n)
+        )
         if self.obstacle:
             return Explanation("loop", "torch", f"the model goes one sample at a time, as {self.obstacle}")
         return Explanation(
