@@ -20,7 +20,8 @@ _CACHE_SHARES = 4  # unfolded inputs and formed gradients are made in this share
 class Use(NamedTuple):
     """`factors(samples)` gives left [n, groups, T, rows] and right [n, groups, T, columns].
 
-    A convolution's columns run over taps and then channels, unlike its weight's. An integer left [n, 1, T] stands for one-hot rows.
+    A convolution's columns run over taps and then channels, unlike its weight's.
+    An integer left [n, 1, T] stands for one-hot rows.
     """
 
     factors: Callable[[Samples], tuple[Tensor, Tensor]]

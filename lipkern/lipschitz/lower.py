@@ -111,7 +111,7 @@ class Search:
         for points in (chunks(), _off_kinks(chunks(), self.region)):
             if (best := self._best(path, points, 1)) is None:
                 return LowerBound(0.0, None)
-            found = witness.examine(self.exact, best[1][0], self.p, self.free)
+            found = witness.examine(self.exact, point := best[1][0], self.p, self.free)
             if found.is_confirmed:
                 break
         if not found.is_confirmed and not path.is_true_derivative:
@@ -120,7 +120,7 @@ class Search:
                 f"{found.quotient:.6g}, so the backward pass is not the model's derivative. "
                 "Remove the detach, gradient hook or custom backward pass."
             )
-        return LowerBound(found.value, best[1][0])
+        return LowerBound(found.value, point)
 
     def confirmed(self, points: Tensor) -> LowerBound:
         """The best of a few points."""

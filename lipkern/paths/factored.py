@@ -200,7 +200,7 @@ class FactoredPath(LoopPath):
                 sweep.gradients(sweep.values.new_ones(()), is_last=True),
                 sweep.values.detach(),
             )
-            spoilt = rules.spoilt_samples(*data, losses)
+            spoilt = rules.spoilt_samples(data[0], data[1], losses)
             return places, Piece.of(gradients, losses, spoilt, sweep.bytes_per_sample * sweep.samples)
 
         done = self._sweeps(
