@@ -1,6 +1,6 @@
 """An MLP, built up one operation at a time."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -83,7 +83,12 @@ def _name_of(tensor: Tensor | None, subject: Subject) -> str | None:
     if tensor is None:
         return None
     is_plain = type(tensor) in (torch.nn.Parameter, Tensor) and tensor.layout is torch.strided
-    if not is_plain or tensor.dtype is not subject.own_dtype or tensor.device != subject.device:
+    is_constant = id(tensor) not in subject.names
+    if (
+        not is_plain
+        or tensor.device != subject.device
+        or not (is_constant or tensor.dtype is subject.own_dtype)
+    ):
         raise Declined("a weight is not a dense tensor of the model's dtype and device")
     if not tensor.requires_grad:
         return subject.names.get(id(tensor))
@@ -98,6 +103,12 @@ def finished(prefix: Prefix, output_shape: tuple[int, ...], subject: Subject) ->
     if not (layers := prefix.layers):
         raise Declined("the model has no linear layer")
     names = [_name_of(tensor, subject) for layer in layers for tensor in layer[:2]]
+
+    def held(tensor: Any) -> Any:
+        """A constant is rounded only now, and to the precision of the kernels."""
+        return tensor if tensor is None or id(tensor) in subject.names else tensor.to(subject.result_dtype)
+
+    layers = tuple(layer._replace(weight=held(layer.weight), bias=held(layer.bias)) for layer in layers)
     named = [name for name in names if name]
     if len(set(named)) < len(named):
         raise Declined(f"the parameter {max(named, key=named.count)!r} is used more than once")

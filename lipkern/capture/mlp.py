@@ -86,7 +86,7 @@ class _MlpRecorder(Recorder[_Value]):
         """A constant operand, with one entry for each element of `over`."""
         if isinstance(constant, Tensor) and constant.requires_grad:
             raise Declined("a parameter is used as neither the weight nor the bias of a linear layer")
-        return torch.as_tensor(constant, dtype=over.dtype, device=over.device).expand_as(over).flatten()
+        return torch.as_tensor(constant, dtype=torch.float64, device=over.device).expand_as(over).flatten()
 
     def scaled(self, prefix: Prefix, tensor: Tensor, factor: Any) -> Prefix:
         if isinstance(factor, Tensor) and (factor.numel() > 1 or factor.requires_grad):
@@ -138,7 +138,9 @@ def _multiply(recorder: _MlpRecorder, input: Any, other: Any) -> Prefix:
 @_rule(*spellings("div", "divide", "true_divide"))
 def _divide(recorder: _MlpRecorder, input: Tensor, other: Any) -> Prefix:
     _, _, divisor = recorder.operands(input, other)
-    return recorder.scaled(recorder.prefix(input), input, 1 / divisor)
+    return recorder.scaled(
+        recorder.prefix(input), input, 1 / (divisor.double() if isinstance(divisor, Tensor) else divisor)
+    )
 
 
 @_rule(*spellings("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous", "clone"))

@@ -75,7 +75,7 @@ def read_sequential(subject: Subject, shape: tuple[int, ...]) -> Chain | None:
             return None
         if internals.is_altered(module):
             return None
-    is_tied = len(names) - names.count(None) > len(subject.parameters)
+    is_tied = len({None, *names}) - 1 < len(names) - names.count(None)
     return Chain(network, names, shape) if weights and not is_tied else None
 
 

@@ -57,7 +57,8 @@ def _in_order(parts: list[tuple[Tensor, Tensor]]) -> Tensor:
 class FactoredPath(LoopPath):
     def __init__(self, subject: Subject, output: Selector | None, reason: str, example: Batch) -> None:
         """`reason` says why the model is no MLP."""
-        super().__init__(subject, output, reason)
+        super().__init__(subject, output)
+        self.reason = reason
         self.example, self.obstacle, self._term_elements = example, _obstacle(subject), 0
 
     def _output_of(self, x: Any, _: Any) -> Tensor:

@@ -15,7 +15,7 @@ from lipkern.data import Batch, call_model, map_arrays
 from lipkern.kernels import layers, spectral
 from lipkern.kernels.network import Term, joined_terms
 from lipkern.kernels.uses import Gradients
-from lipkern.paths.path import Explanation, Pairing, Path, Piece, Sums, Visitor
+from lipkern.paths.path import Pairing, Path, Piece, Sums, Visitor
 
 _CHUNKS_HELD = 4  # of whole gradients at a time
 
@@ -51,8 +51,10 @@ def _by_second_derivative(value: Tensor, groups: list[list[Tensor]], directions:
 
 
 class LoopPath(Path):
-    def __init__(self, subject: Subject, output: Selector | None, reason: str) -> None:
-        self.subject, self.output, self.reason = subject, output, reason
+    """The base of `FactoredPath`, which falls back on these methods."""
+
+    def __init__(self, subject: Subject, output: Selector | None) -> None:
+        self.subject, self.output = subject, output
 
     def _evaluate(self, session: guard.Session, x: Any) -> Tensor:
         value = session.run(lambda: rules.selected_output(self.output, call_model(self.subject.model, x)))
@@ -109,9 +111,6 @@ class LoopPath(Path):
                 size * chunk.size,
             )
             visit(place.start + torch.arange(chunk.size, device=device), piece)
-
-    def explain(self, batch: Batch, loss: LossFunction | None) -> Explanation:
-        return Explanation("loop", "torch", self.reason)
 
     def refuse_random(self, batch: Batch) -> None:
         with guard.session(self.subject) as session:
@@ -197,9 +196,6 @@ class LoopPath(Path):
                 rows.append(found.fill_(math.nan) if is_spoilt else found)
         return torch.stack(rows)
 
-    def frozen(self) -> Path:
-        return LoopPath(guard.frozen(self.subject), self.output, self.reason)
-
     def _input_jacobians(self, batch: Batch, weights: Tensor | None = None) -> Iterator[Tensor]:
         leaves: list[Tensor] = []
 
@@ -232,9 +228,6 @@ class LoopPath(Path):
             )
             norms = torch.stack([spectral.operator_norms(jacobian, p) for jacobian in jacobians])
         return norms, *norms.max(0)
-
-    def in_float64(self) -> Path:
-        return LoopPath(self.subject.in_float64(), self.output, self.reason)
 
     @property
     def is_true_derivative(self) -> bool:

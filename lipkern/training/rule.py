@@ -112,7 +112,8 @@ def step(
 ) -> tuple[list[Tensor], Ledger]:
     """One step along the mean `gradients`. `g` is the rate function's value, or NaN for no cap."""
     denominator = norm_sums / 2
-    scale = (lr * denominator / g).where(ledger.scale.isnan() & (denominator > 0) & (g > 0), ledger.scale)
+    wanted = lr * denominator
+    scale = (wanted / g).where(ledger.scale.isnan() & (wanted > 0) & (g > 0), ledger.scale)
     budget = (scale * g).nan_to_num(0)
     rates = lr.where(g.isnan() | (denominator == 0), lr.minimum(budget / denominator))
 

@@ -163,3 +163,15 @@ def test_a_change_to_the_model_shows_in_the_next_call():
     model[1] = nn.ReLU()
     model[0].weight.data.mul_(2)
     check(lipkern.grad_norms, model, x)
+
+
+def test_a_tie_is_seen_beside_an_unused_parameter():
+    layer = nn.Linear(3, 3, bias=False)
+    model = nn.Sequential(layer, nn.Tanh(), layer)
+    model.unused = nn.Parameter(torch.ones(1))
+    check_every_job(model, torch.randn(5, 3), "factored")
+
+
+def test_constants_keep_their_digits_in_a_float64_kernel():
+    model = Net(lambda m, x: m.b(m.a((x - 0.1) / (3 * STD)).tanh()))
+    check(lipkern.empirical_ntk, model, torch.randn(5, 4), dtype=torch.float64)
