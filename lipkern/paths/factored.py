@@ -1,46 +1,25 @@
 """Any model that `vmap` can take, many samples at a time. What it cannot take falls to the loop."""
 
-import contextlib
 import math
-import textwrap
-import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from lipkern import internals, memory
 from lipkern.capture import guard, rules
 from lipkern.capture.recorder import Declined
 from lipkern.capture.rules import LossFunction, Selector
 from lipkern.capture.subject import Subject
-from lipkern.capture.taps import Diverged, Sweep
-from lipkern.data import Batch, arrays_in, call_model, map_arrays
+from lipkern.capture.taps import Sweep
+from lipkern.data import Batch, arrays_in, call_model
 from lipkern.kernels import spectral
 from lipkern.kernels.network import Term, joined_terms
 from lipkern.paths.loop import LoopPath
 from lipkern.paths.path import Explanation, Pairing, Path, Piece, Visitor
+from lipkern.paths.sweeper import FIRST_SAMPLES, Sweeper, Work
 
-Result = TypeVar("Result")
-Work = Callable[[Sweep, Tensor, Any], Result]  # takes a sweep, its samples' places, and their data
-_CHUNKS_PER_SWEEP = 24  # a sweep holds this many times what an MLP's chunk does
-_FIRST_SAMPLES = 2  # they show how much memory a sample takes
 _MOST_OUTPUTS = 64  # beyond this, a Jacobian product is cheaper by the loop's second derivative
-
-
-def _obstacle(subject: Subject) -> str | None:
-    for module in subject.modules:
-        if isinstance(module, torch.jit.ScriptModule):
-            return "TorchScript hides its calls. Pass the module that it was made from"
-        if isinstance(module, nn.RNNBase):
-            return f"vmap cannot take {type(module).__name__}. Write its steps with linear layers"
-    if any(map(internals.has_backward_hooks, subject.modules)):
-        return "a module has a backward hook. Remove the hook"
-    hooked = [
-        name for name, parameter in subject.parameters.items() if internals.has_gradient_hooks(parameter)
-    ]
-    return f"the parameter {hooked[0]!r} has a gradient hook. Remove the hook" if hooked else None
 
 
 def _unit(sweep: Sweep, output: int) -> Tensor:
@@ -59,84 +38,10 @@ class FactoredPath(LoopPath):
         """`reason` says why the model is no MLP."""
         super().__init__(subject, output)
         self.reason = reason
-        self.example, self.obstacle, self._term_elements = example, _obstacle(subject), 0
+        self.example, self.sweeper, self._term_elements = example, Sweeper(subject), 0
 
     def _output_of(self, x: Any, _: Any) -> Tensor:
         return rules.selected_output(self.output, call_model(self.subject.model, x)).flatten()
-
-    def _groups(
-        self,
-        session: guard.Session,
-        batch: Batch,
-        names: list[str],
-        function: Any,
-        work: Work[Result],
-        *,
-        of_inputs: bool,
-    ) -> tuple[list[Result], int]:
-        """Runs the batch in groups that read the same values. Also returns the bytes that a sample took."""
-        pending: list[tuple[Tensor, list[Any]]] = [(torch.arange(batch.size, device=batch.device), [])]
-        whole, results, size = (batch.inputs(), batch.targets()), [], 0
-        while pending:
-            places, expected = pending.pop()
-            x, y = map_arrays(lambda tensor: tensor[places] if tensor.ndim else tensor, whole)  # noqa: B023
-            for tensor in arrays_in(x) if of_inputs else ():
-                tensor.requires_grad_(tensor.ndim > 0 and tensor.is_floating_point())
-            try:
-                sweep = Sweep(session, names, function, x, y, expected)
-            except Diverged as split:
-                if split.values.isnan().any():
-                    raise Declined("it reads a NaN into Python") from None
-                pending += [
-                    (places[split.values == v], [*split.earlier, v.item()]) for v in split.values.unique()
-                ]
-                continue
-            results.append(work(sweep, places, (x, y)))
-            size = max(size, sweep.bytes_per_sample)
-        return results, size
-
-    @contextlib.contextmanager
-    def _attempt(self) -> Iterator[guard.Session]:
-        """Notes any failure as the obstacle. An error of the model's own comes again in the loop."""
-        with guard.session(self.subject, saves_parameters=False) as session:
-            warnings.filterwarnings("ignore", "There is a performance drop")
-            try:
-                yield session
-            except (torch.OutOfMemoryError, MemoryError):
-                raise
-            except Declined as reason:
-                self.obstacle = str(reason)
-            except Exception as error:
-                self.obstacle = (
-                    f"under vmap it raised {type(error).__name__}: {textwrap.shorten(str(error), 240)}"
-                )
-
-    def _sweeps(
-        self,
-        batch: Batch,
-        names: list[str],
-        function: Any,
-        work: Work[Result],
-        use: Callable[[int, Result], None],
-        *,
-        of_inputs: bool = False,
-    ) -> int:
-        """Calls use(start, result) for each group. Returns the samples done before any obstacle."""
-        start, step = 0, batch.size if batch.size <= _FIRST_SAMPLES + 1 else _FIRST_SAMPLES
-        while start < batch.size and not self.obstacle:
-            with self._attempt() as session:
-                results, size = self._groups(
-                    session, batch.take(start, start + step), names, function, work, of_inputs=of_inputs
-                )
-            if self.obstacle:
-                break
-            while results:
-                use(start, results.pop())
-            start, step = (
-                min(batch.size, start + step),
-                memory.samples_per_chunk(size // _CHUNKS_PER_SWEEP, batch.device),
-            )
-        return start
 
     def _rows(
         self, batch: Batch, names: list[str], work: Work[Tensor], *, of_inputs: bool = False
@@ -145,19 +50,17 @@ class FactoredPath(LoopPath):
         parts: list[tuple[Tensor, Tensor]] = []
 
         def marked(sweep: Sweep, places: Tensor, data: Any) -> tuple[Tensor, Tensor]:
-            rows = work(sweep, places + sum(len(done) for done, _ in parts), data).to(
-                self.subject.result_dtype
-            )
+            rows = work(sweep, places, data).to(self.subject.result_dtype)
             return places, rows.masked_fill(
                 rules.spoilt_samples(data[0]).view(-1, *[1] * (rows.ndim - 1)), math.nan
             )
 
-        done = self._sweeps(
+        done = self.sweeper.run(
             batch,
             names,
             self._output_of,
             marked,
-            lambda start, r: parts.append((start + r[0], r[1])),
+            parts.append,
             of_inputs=of_inputs,
         )
         return _in_order(parts) if done == batch.size else None
@@ -171,19 +74,17 @@ class FactoredPath(LoopPath):
         names = [name for name, parameter in self.subject.parameters.items() if parameter.requires_grad]
         counts: list[int] = []
         few = (
-            batch.take(0, _FIRST_SAMPLES)
-            if batch.size
-            else Batch(*batch.sample(0), batch.device, batch.dtype)
+            batch.take(0, FIRST_SAMPLES) if batch.size else Batch(*batch.sample(0), batch.device, batch.dtype)
         )
 
         def count_factored(sweep: Sweep, *_: Any) -> int:
             return sum(bool(each.uses) for each in sweep.gradients(sweep.values.new_ones(()), is_last=True))
 
-        self._sweeps(
-            few, names, self._loss_of(loss or any_output), count_factored, lambda _, n: counts.append(n)
-        )
-        if self.obstacle:
-            return Explanation("loop", "torch", f"the model goes one sample at a time, as {self.obstacle}")
+        self.sweeper.run(few, names, self._loss_of(loss or any_output), count_factored, counts.append)
+        if self.sweeper.obstacle:
+            return Explanation(
+                "loop", "torch", f"the model goes one sample at a time, as {self.sweeper.obstacle}"
+            )
         return Explanation(
             "factored",
             "torch",
@@ -204,9 +105,7 @@ class FactoredPath(LoopPath):
             spoilt = rules.spoilt_samples(data[0], data[1], losses)
             return places, Piece.of(gradients, losses, spoilt, sweep.bytes_per_sample * sweep.samples)
 
-        done = self._sweeps(
-            batch, names, self._loss_of(loss), work, lambda start, r: visit(start + r[0], r[1])
-        )
+        done = self.sweeper.run(batch, names, self._loss_of(loss), work, lambda result: visit(*result))
         if done < batch.size:
             super().visit_gradients(
                 batch.take(done, batch.size), loss, names, lambda places, piece: visit(done + places, piece)
@@ -238,12 +137,12 @@ class FactoredPath(LoopPath):
     def kernel_terms(self, batch: Batch, names: list[str], pairing: Pairing) -> list[Term]:
         parts: list[tuple[Tensor, list[Term]]] = []
         if (
-            self._sweeps(
+            self.sweeper.run(
                 batch,
                 names,
                 self._output_of,
                 self._terms,
-                lambda start, r: parts.append((start + r[0], r[1])),
+                parts.append,
             )
             < batch.size
         ):
@@ -261,21 +160,16 @@ class FactoredPath(LoopPath):
 
     def pull_back(self, batch: Batch, names: list[str], weights: Tensor) -> Tensor:
         directions, count = weights.new_zeros(weights.shape[2], self.direction_size(names)), weights.shape[2]
-        totals: list[tuple[int, Tensor]] = [(0, directions)]
 
-        def work(sweep: Sweep, places: Tensor, data: Any) -> tuple[int, Tensor]:
-            own, ones = weights[places + totals[0][0]], weights.new_ones(sweep.samples)
-            ones = ones.masked_fill(rules.spoilt_samples(data[0]), math.nan)
-            each = (sweep.gradients(own[:, :, c], is_last=c + 1 == count) for c in range(count))
-            return sweep.samples, torch.stack(
-                [torch.cat([g.weighted_sum(ones).flatten() for g in column]) for column in each]
+        def work(sweep: Sweep, places: Tensor, data: Any) -> Tensor:
+            ones = weights.new_ones(sweep.samples).masked_fill(rules.spoilt_samples(data[0]), math.nan)
+            columns = (sweep.gradients(weights[places, :, c], is_last=c + 1 == count) for c in range(count))
+            return torch.stack(
+                [torch.cat([g.weighted_sum(ones).flatten() for g in each]) for each in columns]
             )
 
-        def add(_: int, result: tuple[int, Tensor]) -> None:
-            totals[0] = totals[0][0] + result[0], totals[0][1] + result[1]
-
-        done = self._sweeps(batch, names, self._output_of, work, add)
-        return totals[0][1] if done == batch.size else super().pull_back(batch, names, weights)
+        done = self.sweeper.run(batch, names, self._output_of, work, directions.add_)
+        return directions if done == batch.size else super().pull_back(batch, names, weights)
 
     def push_forward(self, batch: Batch, names: list[str], directions: Tensor) -> Tensor:
         blocks = directions.split([self.subject.parameters[name].numel() for name in names], 1)
