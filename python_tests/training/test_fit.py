@@ -33,7 +33,7 @@ DECAY = rates.Exponential(0.2)
         {"target": 2.0, "enforce": "shorten"},
         {"loss": F.huber_loss},
     ],
-    ids=str,
+    ids="-".join,
 )
 @pytest.mark.parametrize("own_data", [False, True])
 def test_fit_equals_the_optimiser(monkeypatch, options, own_data):
