@@ -121,3 +121,12 @@ def storage_address(tensor: Tensor) -> int:
 
 def owns_memory(tensor: Tensor) -> bool:
     return _innermost(tensor)._base is None
+
+
+def is_profiler_mark(func: Any) -> bool:
+    return getattr(func, "__name__", "").startswith("_record_function_")
+
+
+def viewed(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base

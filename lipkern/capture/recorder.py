@@ -54,6 +54,11 @@ class Recorder(torch.overrides.TorchFunctionMode, Generic[Value]):
         self.subject, self._dtype = subject, dtype
         self.rebinds_attributes = False
         self._known: dict[int, tuple[Value, int, Any, Tensor]] = {}
+        self._made: dict[
+            int, tuple[Tensor, int]
+        ] = {}  # constants that recorded calls gave, with their versions
+        self._strangers: list[tuple[Tensor, int]] = []
+        self._declined: Declined | None = None
 
     def on_call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
@@ -70,9 +75,9 @@ class Recorder(torch.overrides.TorchFunctionMode, Generic[Value]):
             )
         return entry[0]
 
-    def record(self, batch: Batch, start: Callable[[Tensor], Value], output: rules.Selector | None) -> Any:
-        """Runs the first sample, whose one input tensor has the value `start(input)`."""
+    def _run(self, batch: Batch, start: Callable[[Tensor], Value], output: rules.Selector | None) -> Any:
         attributes = guard.Attributes(self.subject.modules)
+        self._known, self._made, self._strangers, self._declined = {}, {}, [], None
         with guard.with_autograd(self.subject.device):
             x, _ = Batch(batch.x, None, batch.device, self._dtype).sample(0)
             (tensor,) = arrays_in(x)
@@ -86,11 +91,50 @@ class Recorder(torch.overrides.TorchFunctionMode, Generic[Value]):
                     result = raw if output is None else output(raw)
             finally:
                 self.rebinds_attributes = attributes.restore()
+                if self._declined:  # native code on the way may have turned it into another error
+                    raise self._declined from None
             if rules.host_random_state() != before:
                 raise Declined("the forward pass draws random numbers")
             return result
 
+    def record(self, batch: Batch, start: Callable[[Tensor], Value], output: rules.Selector | None) -> Any:
+        """Runs the first sample, whose one input tensor has the value `start(input)`.
+
+        A tensor that no recorded call made may be a constant, or may have come from the input through
+        code that is out of sight. Only a constant is the very same, unchanged, in a second run.
+        """
+        result = self._run(batch, start, output)
+        if first := self._strangers:
+            result = self._run(batch, start, output)
+            if [(id(t), version) for t, version in first] != [
+                (id(t), version) for t, version in self._strangers
+            ]:
+                raise Declined(
+                    "a tensor comes from code that is out of sight, such as TorchScript, vmap or a thread"
+                )
+        return result
+
+    def _constants(self, value: Any) -> list[tuple[Tensor, int]]:
+        return [
+            (tensor, 0 if tensor.is_inference() else internals.version(tensor))
+            for tensor in arrays_in(value)
+            if isinstance(tensor, Tensor)
+            and id(tensor) not in self._known
+            and id(tensor) not in self.subject.names
+        ]
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _DESCRIPTIONS:
+        if func in _DESCRIPTIONS or internals.is_profiler_mark(func):
             return func(*args, **(kwargs or {}))
-        return self.on_call(func, args, kwargs or {})
+        constants = self._constants((args, kwargs))
+        self._strangers += [
+            entry for entry in constants if self._made.get(id(entry[0]), (None, None))[1] != entry[1]
+        ]
+        try:
+            result = self.on_call(func, args, kwargs or {})
+        except Declined as reason:
+            self._declined = reason
+            raise
+        changed = [tensor for tensor, _ in constants if id(tensor) in self._made]
+        self._made |= {id(entry[0]): entry for entry in self._constants((changed, result))}
+        return result

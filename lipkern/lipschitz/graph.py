@@ -1,6 +1,5 @@
 """Records a model as a graph of operations with known constants, or refuses it."""
 
-import functools
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lipkern import paths
+from lipkern import internals, paths
 from lipkern.capture import guard
 from lipkern.capture.recorder import Declined, Recorder, call_name
 from lipkern.capture.rules import Selector, selected_output
@@ -37,11 +36,10 @@ class _GraphRecorder(Recorder[Node]):
     def __init__(self, session: guard.Session) -> None:
         super().__init__(session.subject, session.subject.dtype)
         leaves = ((name, leaf) for name in session.subject.parameters for leaf in session.leaves(name))
-        self._names = {leaf.untyped_storage().data_ptr(): name for name, leaf in leaves}
-        self.constants: list[Any] = []  # each recorded call's function, and its other tensors
+        self._names = {id(leaf): name for name, leaf in leaves}
 
     def _parameter_of(self, tensor: Tensor) -> str | None:
-        return self._names.get(tensor.untyped_storage().data_ptr())
+        return self._names.get(id(tensor)) or self._names.get(id(internals.viewed(tensor)))
 
     def on_call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         def marked(tensor: Any) -> Any:
@@ -74,38 +72,20 @@ class _GraphRecorder(Recorder[Node]):
             arrays_in(result), found if isinstance(found, list) else [found], strict=True
         ):
             self.remember(tensor, node)
-        self.constants.append((func, constants))
         return result
-
-
-def _are_equal(one: list[Any], other: list[Any]) -> bool:
-    return [func for func, _ in one] == [func for func, _ in other] and all(
-        a is b or torch.equal(torch.as_tensor(a), torch.as_tensor(b))
-        for a, b in zip(arrays_in(one), arrays_in(other))
-    )
 
 
 def record_graph(subject: Subject, shape: Sequence[int], output: Selector | None, name: str) -> Node:
     """The node of ``output(model(x))``, for samples of this shape, which the argument `name` gave."""
-    generator, recordings = torch.Generator().manual_seed(0), []
     paths.choose_deterministic(subject, subject.batch(torch.zeros(1, *shape), name=name), output)
     try:
         if any(isinstance(module, torch.jit.ScriptModule) for module in subject.modules):
             raise Declined("TorchScript hides its operations")
         with guard.session(wide := subject.in_float64()) as session:
-            # What only looks constant, having come through hidden code, differs the second time.
-            for _ in range(2):
-                recorder, batch = (
-                    _GraphRecorder(session),
-                    wide.batch(torch.rand(1, *shape, generator=generator)),
-                )
-                result = session.run(
-                    functools.partial(recorder.record, batch, lambda x: Node((), x.numel()), output)
-                )
-                recordings.append(recorder.constants)
-            last = recorder.recall(selected_output(None, result))
-            if last is None or not _are_equal(*recordings):
-                raise Declined("part of the forward pass is out of sight, or does not come from the input")
+            recorder, batch = _GraphRecorder(session), wide.batch(torch.zeros(1, *shape))
+            result = session.run(lambda: recorder.record(batch, lambda x: Node((), x.numel()), output))
+            if (last := recorder.recall(selected_output(None, result))) is None:
+                raise Declined("the output is out of sight, or does not come from the input")
     except Declined as reason:
         raise UnsupportedModel(
             f"no upper bound is known for this model: {reason}. Rewrite that step with supported operations, "

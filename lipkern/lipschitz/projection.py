@@ -36,9 +36,14 @@ def project_graph(subject: Subject, shape: Sequence[int], target: float) -> floa
     names = {name for name in held if subject.parameters[name].requires_grad} or held
     if (bound := _product(order, names, 1)) <= target:
         return bound
+    if not names:
+        raise UnsupportedModel(
+            "no weight of the model is a parameter as it stands, so there is none to scale. "
+            "Remove weight norm, spectral norm or pruning first."
+        )
     if (least := _product(order, names, 0)) >= target:
         raise ValueError(
-            f"target must exceed {least:.6g}, the bound that remains with every weight at zero, got {target}"
+            f"target must exceed {least:.6g}, the bound that remains with the weights at zero, got {target}"
         )
     weights = [subject.parameters[name].detach() for name in names]
     before, slack = [weight.clone() for weight in weights], max(1e-8, 4 * torch.finfo(weights[0].dtype).eps)

@@ -1,6 +1,7 @@
 """Certified robustness of a classifier."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from lipkern import arithmetic, paths
 from lipkern.capture.rules import Selector
 from lipkern.capture.subject import Subject
-from lipkern.data import checked_chunk_size
+from lipkern.data import arrays_in, call_model, checked_chunk_size, map_arrays
 from lipkern.lipschitz import nodes
 from lipkern.lipschitz.graph import record_graph
 from lipkern.lipschitz.jacobians import checked_p
@@ -18,6 +19,17 @@ from lipkern.lipschitz.methods import ROUNDING, Bounds
 from lipkern.lipschitz.recursion import Recursion
 
 _DUAL = {1: math.inf, 2: 2, math.inf: 1}
+
+
+class _Unpacking(nn.Module):
+    """A model that is called with a tuple or a mapping, as a function of the one tensor in it."""
+
+    def __init__(self, model: nn.Module, arguments: Any) -> None:
+        super().__init__()
+        self.model, self.arguments = model, arguments
+
+    def forward(self, x: Tensor) -> Any:
+        return call_model(self.model, map_arrays(lambda _: x, self.arguments))
 
 
 def _pair_constants(bounds: Bounds) -> Tensor:
@@ -72,6 +84,8 @@ def certified_radius(
     >>> certified_radius(model, torch.tensor([[2.0], [-0.5]]))
     tensor([2.0000, 0.5000], dtype=torch.float64)
     """
+    if isinstance(x, Mapping | list | tuple) and len(arrays := arrays_in(x)) == 1:
+        model, x = _Unpacking(model, x), arrays[0]
     subject, p, chunk_size = Subject(model), checked_p(p), checked_chunk_size(chunk_size)
     shape, wide = points_batch(subject, x, "x").sample_shape() or (), subject.in_float64()
     batch, bounds = wide.batch(x, y), Bounds(record_graph(subject, shape, output, "x"), p, None)
@@ -85,8 +99,8 @@ def certified_radius(
             else _pair_constants(bounds)
         ).to(radii)
         for place, chunk in batch.chunks(chunk_size or path.default_chunk(batch)):
-            # The model is given its data in its own dtype, and the radius is about that point.
-            logits = path.outputs(wide.batch(subject.batch(chunk.x).inputs()))
+            given, seen = chunk.inputs(), subject.batch(chunk.x).inputs()
+            logits = path.outputs(wide.batch(seen))
             logits = torch.cat([torch.zeros_like(logits), logits], 1) if classes == 1 else logits
             top, chosen = logits.max(1, keepdim=True)
             margins = top - logits
@@ -94,7 +108,9 @@ def certified_radius(
                 (margins / pairs[chosen[:, 0]]).where(margins != 0, 0).scatter(1, chosen, math.inf).amin(1)
             )
             radius = radius if labels is None else radius.where(chosen[:, 0] == labels[place], 0)
-            radii[place] = radius.masked_fill(
-                top[:, 0].isnan() | chunk.inputs().reshape(len(top), -1).isnan().any(1), math.nan
+            # The model sees its data in its own dtype, and that rounding uses up some of the radius.
+            rounding = torch.linalg.vector_norm((given - seen).reshape(len(top), -1), p, 1)
+            radii[place] = (
+                (radius - rounding).clamp(min=0).where(rounding.isfinite() & top[:, 0].isfinite(), math.nan)
             )
     return radii

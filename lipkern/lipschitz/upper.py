@@ -12,7 +12,7 @@ from lipkern import arithmetic, paths
 from lipkern.capture.rules import Selector
 from lipkern.capture.subject import Subject
 from lipkern.data import checked_chunk_size
-from lipkern.errors import finite_number, one_of, positive_number, whole_number
+from lipkern.errors import UnsupportedModel, finite_number, one_of, positive_number, whole_number
 from lipkern.lipschitz import lower
 from lipkern.lipschitz.domains import Region, checked_shape, first_layer_shape, region_of
 from lipkern.lipschitz.graph import record_graph
@@ -168,6 +168,11 @@ def lipschitz_bounds(
             else:
                 uppers[method] = bounds.fast() if method == "fast" else bounds.sdp(deadline=until)
     method, upper = min(uppers.items(), key=lambda item: item[1])
+    if best.value > upper * (1 + 1e-6):
+        raise UnsupportedModel(
+            f"a slope of {best.value:.6g} exceeds the upper bound of {upper:.6g}, so the model does "
+            "something that its recorded operations do not show. Write it in plain torch calls."
+        )
     # Some of torch's backward passes hold float32 constants, which can lift an exact witness a little.
-    value = upper if upper < best.value <= upper * (1 + 1e-6) else best.value
+    value = min(best.value, upper)
     return Bracket(value, upper, best.point, method, upper <= (1 + rtol) * value)

@@ -205,6 +205,8 @@ class LipschitzGD(torch.optim.Optimizer):
         )
         if list(trained) != names:
             raise RuntimeError(_NEEDS_BACKWARD.format("parameters were frozen or added after it"))
+        if changed and self._run["target"] is not None:
+            self._check_target(subject)
         states = [dict(self.state.get(parameter) or _FRESH) for parameter in parameters]
         for name, state in zip(names, states):
             state["bound"] = math.inf if name in changed else state["bound"]

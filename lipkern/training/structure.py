@@ -62,7 +62,7 @@ def project_(model: nn.Module, target: float, *, input_shape: int | Sequence[int
     """Scales the weights equally, in place, until the "product" bound in eval mode is at most `target`.
 
     Call it after each step of any optimiser. Biases are left alone, and so are frozen weights unless all
-    are frozen.
+    are frozen, and weights that are computed from parameters, as under weight norm.
 
     Args:
         input_shape: That of one sample, if the model does not start with a linear layer.

@@ -175,3 +175,14 @@ def test_a_tie_is_seen_beside_an_unused_parameter():
 def test_constants_keep_their_digits_in_a_float64_kernel():
     model = Net(lambda m, x: m.b(m.a((x - 0.1) / (3 * STD)).tanh()))
     check(lipkern.empirical_ntk, model, torch.randn(5, 4), dtype=torch.float64)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_mask_from_hidden_code_is_no_constant():
+    gate = torch.jit.CompilationUnit("def gate(x): return (x > 0).to(x.dtype)\n").gate
+    check_every_job(Net(lambda m, x: m.a(x * gate(x))), torch.randn(5, 4), "factored")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it would move the model")
+def test_a_data_parallel_wrapper_is_seen_through():
+    check_every_job(nn.DataParallel(mlp(3, 4, 2)), torch.randn(5, 3), "fused")

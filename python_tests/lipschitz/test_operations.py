@@ -147,6 +147,8 @@ def written_into_a_constant(m, x):
         ("tolist", lambda m, x: x if x.tolist()[0][0] < 9 else 9 * x),
         ("__bool__", lambda m, x: x if x[0, 0] else 9 * x),
         ("in-place", written_through_a_view),
+        ("out of sight", lambda m, x: x - torch.vmap(lambda z: 9 * F.relu(-z))(x)),
+        ("out of sight", lambda m, x: x + torch.autograd.Variable(x)),
         ("writes into", written_into_a_constant),
         ("out of sight", lambda m, x: x + torch.jit.CompilationUnit("def f(x): return 9 * x\n").f(x)),
         (r"\.eval\(\)", lambda m, x: F.dropout(x)),
@@ -169,3 +171,13 @@ def test_project_takes_any_model_with_a_bound():
     torch.testing.assert_close(model.state_dict(), before.state_dict())
     with pytest.raises(ValueError, match="target must exceed 1"):
         lipkern.project_(Net(lambda m, x: x + m.a(x)), 0.5)
+
+
+def test_project_tells_weights_in_one_storage_apart_and_names_computed_ones():
+    model = nn.Sequential(nn.Conv1d(1, 2, 2), nn.Flatten(), nn.Linear(4, 2)).double()
+    nn.utils.vector_to_parameters(
+        nn.utils.parameters_to_vector(model.parameters()).detach(), model.parameters()
+    )
+    assert 0.0099 < lipkern.project_(model, 0.01, input_shape=(1, 3)) <= 0.01
+    with pytest.raises(UnsupportedModel, match="weight norm"):
+        lipkern.project_(nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)), 1e-3, input_shape=2)

@@ -56,3 +56,10 @@ def test_labels_a_binary_logit_and_nan():
     assert certified_radius(model, x[:0]).shape == (0,)
     with pytest.raises(ValueError, match="y must hold whole numbers"):
         certified_radius(model, x, torch.tensor([0, 1, 2, 0]))
+
+
+def test_the_radius_is_about_the_point_as_it_was_given():
+    model = nn.Linear(1, 1, dtype=torch.bfloat16)
+    nn.init.ones_(model.weight), nn.init.constant_(model.bias, -100)
+    radii = certified_radius(model, {"input": torch.tensor([[100.26], [math.inf]])})
+    assert radii[0].item() == pytest.approx(0.26, abs=1e-5) and radii[1].isnan()

@@ -304,3 +304,12 @@ def test_project_scales_the_weights_equally():
     for layer in before[2::2]:
         layer.weight.data *= factor
     assert_same_weights(model, before, 1e-5)
+
+
+def test_shortening_refuses_weights_that_were_moved_past_the_target():
+    model, batches = mlp(2, 3, 1), batches_of(4)
+    opt = LipschitzGD(model, 0.1, None, target=2, enforce="shorten")
+    train(opt, batches)
+    model[0].weight.data *= 50
+    with pytest.raises(ValueError, match="at least the model's norm product"):
+        train(opt, batches)
