@@ -40,7 +40,11 @@ def save(record: dict[str, Any], path: Path) -> None:
 def load(path: str | os.PathLike[str]) -> dict[str, Any]:
     """A stored result, with its "name", "settings", "seed", "device", "versions" and "numbers".
 
-    >>> load("results/margin-rates.json")["numbers"]  # doctest: +SKIP
+    >>> import tempfile, lipkern
+    >>> with tempfile.TemporaryDirectory() as out:
+    ...     files = lipkern.experiments.reproduce("periodic-ntk-3", out=out, quick=True, progress=False)
+    ...     load(files["periodic-ntk-3"])["seed"]
+    0
     """
     try:
         record = json.loads(Path(path).read_bytes())
