@@ -40,7 +40,7 @@ def chart(results: dict[str, Any], hardware: str, path: Path) -> None:
     raced = {name: result for name, result in results.items() if result["best_rival"]}
     figure = Figure(figsize=(8, 1.4 + 0.42 * len(raced)), layout="constrained")
     axes = figure.subplots()
-    for shift, label in ((-0.2, "best hand-written PyTorch"), (0.2, "torch.func")):
+    for shift, label in ((-0.2, "the best rival"), (0.2, "torch.func")):
         entries = [r["contenders"].get(r["best_rival"] if shift < 0 else label) for r in raced.values()]
         bars = [(place + shift, entry["ratio"]) for place, entry in enumerate(entries) if entry]
         if bars:
