@@ -20,7 +20,7 @@ def flat(network: Network) -> tuple[Any, ...]:
     return network.weights, network.biases, functions, settings
 
 
-def working_bytes(network: Network, directions: int = 1) -> int:
+def working_bytes(network: Network) -> int:
     return network.weights[0].itemsize * (2 * len(network.weights) + 2)
 
 

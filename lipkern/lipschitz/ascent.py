@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lipkern.lipschitz.domains import Region
+from lipkern.lipschitz.jacobians import DUAL
 from lipkern.paths import Path
 
 FIRST_STEPS = (0.2, 0.04, 0.008, 0.0015)  # each start is tried at all of these shares of the region's size
@@ -28,7 +29,7 @@ def _aligned(vectors: Tensor, p: float) -> Tensor:
 def climb(exact: Path, region: Region, starts: Tensor, p: float, steps: int, deadline: float) -> Tensor:
     """The best point of each walk. `exact` computes in float64."""
     points = starts.repeat_interleave(len(FIRST_STEPS), 0)
-    count, dual, batch_of = len(points), {1: math.inf, 2: 2, math.inf: 1}[p], exact.subject.batch
+    count, dual, batch_of = len(points), DUAL[p], exact.subject.batch
     widths, generator = (region.ends[1] - region.ends[0]).to(points.device), torch.Generator().manual_seed(0)
     shares = widths.new_tensor(FIRST_STEPS).repeat(len(starts))[:, None]
     best, records = points, exact.input_norms(batch_of(points), p, region.free)[0]

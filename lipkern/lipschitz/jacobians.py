@@ -12,9 +12,11 @@ from lipkern.capture.subject import Subject
 from lipkern.data import Batch, arrays_in, as_tensor, checked_chunk_size
 from lipkern.errors import one_of
 
+DUAL = {1: math.inf, 2: 2, math.inf: 1}  # the exponent of each p-norm's dual
+
 
 def checked_p(p: Any) -> float:
-    one_of("p", p, (1, 2, math.inf))
+    one_of("p", p, DUAL)
     return float(p)
 
 

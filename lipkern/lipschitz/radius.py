@@ -13,12 +13,10 @@ from lipkern.capture.subject import Subject
 from lipkern.data import arrays_in, call_model, checked_chunk_size, map_arrays
 from lipkern.lipschitz import nodes
 from lipkern.lipschitz.graph import record_graph
-from lipkern.lipschitz.jacobians import checked_p
+from lipkern.lipschitz.jacobians import DUAL, checked_p
 from lipkern.lipschitz.lower import points_batch
 from lipkern.lipschitz.methods import ROUNDING, Bounds
 from lipkern.lipschitz.recursion import Recursion
-
-_DUAL = {1: math.inf, 2: 2, math.inf: 1}
 
 
 class _Unpacking(nn.Module):
@@ -39,7 +37,7 @@ def _pair_constants(bounds: Bounds) -> Tensor:
     if isinstance(last, nodes.Linear):
         unit = last.weight.abs().max().item() or 1.0
         rows = last.weight / unit
-        differences = torch.cdist(rows, rows, _DUAL[p], compute_mode="donot_use_mm_for_euclid_dist")
+        differences = torch.cdist(rows, rows, DUAL[p], compute_mode="donot_use_mm_for_euclid_dist")
         pairs = pairs.fmin(unit * constants[last.inputs[0]] * differences)
     if last in bounds.starts:
         chain = bounds.chain(last)
