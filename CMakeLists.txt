@@ -69,7 +69,7 @@ if(LIPKERN_CUDA)
   set(cuda_build "nvcc ${CMAKE_CUDA_COMPILER_VERSION} for ${architectures}")
 endif()
 
-# lipkern/kernels/library.py computes the same hash, to refuse a build older than its sources.
+# lipkern/_kernels/library.py computes the same hash, to refuse a build older than its sources.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.h csrc/*.cpp csrc/*.cuh csrc/*.cu)
 if(NOT LIPKERN_CUDA)
   list(FILTER sources EXCLUDE REGEX "/cuda/[^/]*$")

@@ -1,5 +1,5 @@
 // The Python module: it turns addresses and sizes into jobs and runs them without the GIL.
-// It trusts its caller, lipkern/kernels/operators.py, which checks every tensor first.
+// It trusts its caller, lipkern/_kernels/operators.py, which checks every tensor first.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 

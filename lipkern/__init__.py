@@ -6,21 +6,21 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from lipkern import experiments, margin, nn, rates, reference, theory
-from lipkern.clipping import clipped_grads
-from lipkern.diagnostics import explain, show_config
-from lipkern.errors import UnsupportedModel
-from lipkern.lipschitz.domains import Ball, Box
-from lipkern.lipschitz.jacobians import jacobian_norms
-from lipkern.lipschitz.lower import lipschitz_lower
-from lipkern.lipschitz.radius import certified_radius
-from lipkern.lipschitz.upper import lipschitz_bounds, lipschitz_upper
-from lipkern.norms import grad_norms, parameter_grad_norms
-from lipkern.ntk.dense import empirical_ntk
-from lipkern.ntk.operator import NTKOperator
-from lipkern.ntk.spectrum import ntk_spectrum
-from lipkern.training.fit import fit
-from lipkern.training.optimizer import LipschitzGD
-from lipkern.training.structure import project_
+from lipkern._base.errors import UnsupportedModel
+from lipkern._diagnostics import explain, show_config
+from lipkern._gradients.clipping import clipped_grads
+from lipkern._gradients.norms import grad_norms, parameter_grad_norms
+from lipkern._lipschitz.domains import Ball, Box
+from lipkern._lipschitz.jacobians import jacobian_norms
+from lipkern._lipschitz.lower import lipschitz_lower
+from lipkern._lipschitz.radius import certified_radius
+from lipkern._lipschitz.upper import lipschitz_bounds, lipschitz_upper
+from lipkern._ntk.dense import empirical_ntk
+from lipkern._ntk.operator import NTKOperator
+from lipkern._ntk.spectrum import ntk_spectrum
+from lipkern._training.fit import fit
+from lipkern._training.optimizer import LipschitzGD
+from lipkern._training.structure import project_
 
 __all__ = [
     "Ball",

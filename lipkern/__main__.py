@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 import lipkern
-from lipkern import demo, experiments
-from lipkern.extras import MissingExtra
+from lipkern import _demo as demo
+from lipkern import experiments
+from lipkern._base.extras import MissingExtra
 
 
 def _devices() -> list[torch.device]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lipkern.errors import finite_number
+from lipkern._base.errors import finite_number
 
 __all__ = ["Cos", "Sin"]
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lipkern.errors import finite_number, positive_number
+from lipkern._base.errors import finite_number, positive_number
 
 __all__ = ["Constant", "Exponential", "Hybrid", "Logarithmic", "Polynomial", "Rate"]
 

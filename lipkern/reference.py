@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lipkern import memory
-from lipkern.capture import guard, rules
-from lipkern.capture.rules import LossFunction, Selector
-from lipkern.capture.subject import Subject
-from lipkern.data import Batch, arrays_in, call_model, checked_chunk_size, map_arrays
-from lipkern.errors import one_of, optional_callable
-from lipkern.lipschitz.jacobians import checked_p, require_differentiable
-from lipkern.ntk.dense import checked_out
-from lipkern.ntk.tiles import FORMS, form_shape
+from lipkern._base import memory
+from lipkern._base.data import Batch, arrays_in, call_model, checked_chunk_size, map_arrays
+from lipkern._base.errors import one_of, optional_callable
+from lipkern._capture import guard, rules
+from lipkern._capture.rules import LossFunction, Selector
+from lipkern._capture.subject import Subject
+from lipkern._lipschitz.jacobians import checked_p, require_differentiable
+from lipkern._ntk.dense import checked_out
+from lipkern._ntk.tiles import FORMS, form_shape
 
 __all__ = ["empirical_ntk", "grad_norms", "jacobian_norms", "parameter_grad_norms"]
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import lipkern
-from lipkern.data import map_arrays
+from lipkern._base.data import map_arrays
 
 ACTIVATIONS = {
     "none": nn.Identity,

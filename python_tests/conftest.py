@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from lipkern.kernels import library
+from lipkern._kernels import library
 
 settings.register_profile(
     "quick",

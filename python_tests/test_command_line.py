@@ -4,7 +4,7 @@ import pytest
 
 import lipkern
 from lipkern.__main__ import main
-from lipkern.kernels import library
+from lipkern._kernels import library
 
 
 def test_doctor_names_what_will_run(capsys):

@@ -10,7 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import lipkern
-from lipkern import clipped_grads, memory
+from lipkern import clipped_grads
+from lipkern._base import memory
 from python_tests.capture.test_mlp import Reverse, hooked
 from python_tests.cases import Net, assert_accurate, check, mlp
 from python_tests.training.by_hand import assert_same_weights, descend, per_sample_gradients
@@ -209,7 +210,7 @@ def test_clipped_sums(monkeypatch, name, mode):
         mode, ({"weight": lambda n: calls.append(n) or n / n.sum()}, (total / total.sum()).expand_as(norms))
     )
     if mode == "weight, made twice":
-        monkeypatch.setattr(lipkern.clipping, "_CHUNKS_HELD", 0)
+        monkeypatch.setattr(lipkern._gradients.clipping, "_CHUNKS_HELD", 0)
     found = clipped_grads(model, x, y, loss, chunk_size=5, **options)
     assert list(found.grads) == names and len(calls) == ("weight" in mode)
     assert_accurate(found.norms, total)
@@ -233,7 +234,7 @@ def test_non_finite_samples_are_skipped_or_spread(make):
 
 @pytest.mark.parametrize("held", [0, 32])
 def test_norms_and_sums_share_each_dropout_mask(monkeypatch, held):
-    monkeypatch.setattr(lipkern.clipping, "_CHUNKS_HELD", held)
+    monkeypatch.setattr(lipkern._gradients.clipping, "_CHUNKS_HELD", held)
     model = nn.Sequential(nn.Dropout(), nn.Linear(64, 1, bias=False))
     found = clipped_grads(model, torch.ones(9, 64), weight=lambda norms: 2 / norms**2, chunk_size=4)
     assert found.grads["1.weight"].sum().item() == pytest.approx(9) and len(found.norms.unique()) > 2

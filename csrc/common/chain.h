@@ -9,7 +9,7 @@ namespace lipkern {
 
 enum class Precision : int { kFloat32, kFloat64 };
 
-// lipkern/kernels/network.py lists the same functions in the same order.
+// lipkern/_kernels/network.py lists the same functions in the same order.
 enum class Function : int {
   kIdentity,
   kRelu,

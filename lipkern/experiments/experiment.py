@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from lipkern.progress import shown
+from lipkern._base.progress import shown
 
 Item = TypeVar("Item")
 Settings = dict[str, Any]  # plain JSON data, as are an experiment's numbers

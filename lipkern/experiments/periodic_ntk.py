@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lipkern._ntk.spectrum import ntk_spectrum
 from lipkern.experiments.experiment import Experiment, Numbers, Run, Settings, plot_spread
-from lipkern.ntk.spectrum import ntk_spectrum
 from lipkern.theory.periodic_arguments import Std
 from lipkern.theory.periodic_ntk import (
     assumed_feature_lipschitz,

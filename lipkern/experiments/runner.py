@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from lipkern import extras
-from lipkern.errors import whole_number
+from lipkern._base import extras
+from lipkern._base.errors import whole_number
 from lipkern.experiments import periodic_ntk, results, step_by_step, super_fast_rates
 from lipkern.experiments.experiment import Experiment, Run
 

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lipkern import rates
+from lipkern._lipschitz.domains import Box
+from lipkern._training.fit import fit
 from lipkern.experiments.experiment import Experiment, Numbers, Run, Settings, plot_spread
-from lipkern.lipschitz.domains import Box
 from lipkern.theory.regression import forrester, franke, gaussian_mlp
-from lipkern.training.fit import fit
 
 _TARGETS = {"forrester": (forrester, 1), "franke": (franke, 2)}
 _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from lipkern.data import as_tensor
+from lipkern._base.data import as_tensor
 
 
 def real_tensor(name: str, value: Any) -> Tensor:

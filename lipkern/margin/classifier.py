@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from lipkern.arithmetic import plain_values
-from lipkern.errors import whole_number
-from lipkern.extras import require
+from lipkern._base.arithmetic import plain_values
+from lipkern._base.errors import whole_number
+from lipkern._base.extras import require
 from lipkern.margin.networks import fit_clipped_networks
 
 _base: Any = require("sklearn.base", "margin")

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lipkern.arithmetic import without_autocast
-from lipkern.errors import finite_number, positive_number, whole_number
+from lipkern._base.arithmetic import without_autocast
+from lipkern._base.errors import finite_number, positive_number, whole_number
 from lipkern.margin._arrays import real_tensor
 
 _Layer = tuple[Tensor, Tensor]  # weights [runs, out, in] and biases [runs, out, 1]

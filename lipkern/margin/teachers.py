@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lipkern.errors import finite_number, optional_callable, whole_number
+from lipkern._base.errors import finite_number, optional_callable, whole_number
 from lipkern.margin._arrays import real_tensor, regression_values
 
 _LEAST_DRAW = 1024

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from lipkern.errors import positive_number, whole_number
+from lipkern._base.errors import positive_number, whole_number
 
 LOG_2 = math.log(2)
 

@@ -5,7 +5,7 @@ import math
 import numbers
 from collections.abc import Sequence
 
-from lipkern.errors import finite_number, positive_number
+from lipkern._base.errors import finite_number, positive_number
 from lipkern.theory._capacity import LOG_2, NetworkClass, exp_or_inf, log_sum
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from lipkern.errors import finite_number, positive_number, whole_number
+from lipkern._base.errors import finite_number, positive_number, whole_number
 from lipkern.theory._capacity import LOG_2, NetworkClass, exp_or_inf, log_sum
 from lipkern.theory._excess_risk import (
     ExcessRiskBound,

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lipkern import memory
-from lipkern.capture import guard
-from lipkern.capture.rules import refuse_random
-from lipkern.capture.subject import Subject
-from lipkern.data import Array, Batch, call_model, checked_chunk_size
-from lipkern.distributed import Team
-from lipkern.errors import finite_number, positive_number
-from lipkern.ntk.iterative import top_eigenpairs
+from lipkern._base import memory
+from lipkern._base.data import Array, Batch, call_model, checked_chunk_size
+from lipkern._base.distributed import Team
+from lipkern._base.errors import finite_number, positive_number
+from lipkern._capture import guard
+from lipkern._capture.rules import refuse_random
+from lipkern._capture.subject import Subject
+from lipkern._ntk.iterative import top_eigenpairs
 from lipkern.theory.regression import real_tensor
 
 _RTOL = 1e-6

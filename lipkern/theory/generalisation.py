@@ -2,7 +2,7 @@
 
 import math
 
-from lipkern.errors import finite_number, one_of, positive_number, whole_number
+from lipkern._base.errors import finite_number, one_of, positive_number, whole_number
 from lipkern.theory.planning import failure_probability
 
 

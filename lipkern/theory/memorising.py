@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lipkern.data import Array
-from lipkern.errors import UnsupportedModel, positive_number
+from lipkern._base.data import Array
+from lipkern._base.errors import UnsupportedModel, positive_number
+from lipkern._ntk.dense import empirical_ntk
 from lipkern.nn import Cos, Sin
-from lipkern.ntk.dense import empirical_ntk
 from lipkern.theory.periodic_arguments import finite_rows, labels_like, linear_layer, sequential_modules
 
 _ELEMENTWISE = (Cos, Sin, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Softplus, nn.Tanh, nn.Sigmoid)

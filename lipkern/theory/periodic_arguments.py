@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lipkern.data import Array, as_tensor
-from lipkern.errors import UnsupportedModel, one_of, positive_number, whole_number
+from lipkern._base.data import Array, as_tensor
+from lipkern._base.errors import UnsupportedModel, one_of, positive_number, whole_number
 
 Std = str | float | Sequence[float]
 

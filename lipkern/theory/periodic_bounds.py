@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lipkern.data import Array
-from lipkern.lipschitz.domains import Box
-from lipkern.lipschitz.lower import LowerBound, lipschitz_lower
-from lipkern.ntk.spectrum import ntk_spectrum
+from lipkern._base.data import Array
+from lipkern._lipschitz.domains import Box
+from lipkern._lipschitz.lower import LowerBound, lipschitz_lower
+from lipkern._ntk.spectrum import ntk_spectrum
 from lipkern.theory.periodic_arguments import (
     finite_rows,
     finite_values,

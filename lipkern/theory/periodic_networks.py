@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lipkern.data import Array
-from lipkern.errors import one_of, positive_number, whole_number
+from lipkern._base.data import Array
+from lipkern._base.errors import one_of, positive_number, whole_number
 from lipkern.nn import Cos, Sin
 from lipkern.theory.periodic_arguments import Std, checked_widths, finite_rows, layer_stds, linear_layer
 

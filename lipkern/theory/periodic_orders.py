@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lipkern.data import Array
-from lipkern.errors import one_of, positive_number
+from lipkern._base.data import Array
+from lipkern._base.errors import one_of, positive_number
 from lipkern.theory.periodic_arguments import (
     Std,
     checked_widths,

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from lipkern import arithmetic
-from lipkern.capture.subject import Subject
-from lipkern.errors import positive_number, whole_number
-from lipkern.lipschitz.domains import checked_shape, first_layer_shape
-from lipkern.lipschitz.product import largest_slope, spectral_bounds
+from lipkern._base import arithmetic
+from lipkern._base.errors import positive_number, whole_number
+from lipkern._capture.subject import Subject
+from lipkern._lipschitz.domains import checked_shape, first_layer_shape
+from lipkern._lipschitz.product import largest_slope, spectral_bounds
+from lipkern._training.groups import RateFunction, rate_at
+from lipkern._training.structure import chain_of
 from lipkern.rates import Rate
 from lipkern.theory.regression import checked_widths
-from lipkern.training.groups import RateFunction, rate_at
-from lipkern.training.structure import chain_of
 
 Shape = int | Sequence[int] | None
 _ROOM_FOR_ROUNDING = 1e-5

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lipkern import arithmetic
-from lipkern.data import Array, as_tensor
-from lipkern.errors import positive_number, whole_number
+from lipkern._base import arithmetic
+from lipkern._base.data import Array, as_tensor
+from lipkern._base.errors import positive_number, whole_number
 
 _ZERO_EIGENVALUE = 1e-12  # relative to the largest
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from lipkern.kernels import library
+from lipkern._kernels import library
 
 ROOT = Path(__file__).parents[2]
 

@@ -6,8 +6,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lipkern.kernels import native as calls
-from lipkern.kernels.network import Activation, Function, Loss, Network, Objective
+from lipkern._kernels import native as calls
+from lipkern._kernels.network import Activation, Function, Loss, Network, Objective
 from python_tests.cases import assert_accurate
 
 OPS = torch.ops.lipkern
@@ -56,7 +56,7 @@ def test_results_have_no_graph():
 
 @pytest.mark.parametrize("shared", [False, True])
 def test_runs_equal_separate_calls(target, shared):
-    from lipkern.kernels import engine_for
+    from lipkern._kernels import engine_for
 
     network = random_network(3, device=target.device)
     x, y = (torch.randn(*([] if shared else [3]), 60, width, device=target.device) for width in (3, 2))

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import linprog
 
-from lipkern.lipschitz import curves
-from lipkern.lipschitz.branch import affine, boxes, bracket, neurons, search
-from lipkern.lipschitz.dense import Bend, Dense
+from lipkern._lipschitz import curves
+from lipkern._lipschitz.branch import affine, boxes, bracket, neurons, search
+from lipkern._lipschitz.dense import Bend, Dense
 
 NORMS = [1.0, 2.0, math.inf]
 SMOOTH = {

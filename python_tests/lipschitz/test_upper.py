@@ -16,9 +16,9 @@ from torch import nn
 
 import lipkern
 from lipkern import Ball, Box, lipschitz_bounds, lipschitz_upper
-from lipkern.capture.subject import Subject
-from lipkern.lipschitz.graph import record_graph
-from lipkern.lipschitz.recursion import Recursion, interval_jacobian
+from lipkern._capture.subject import Subject
+from lipkern._lipschitz.graph import record_graph
+from lipkern._lipschitz.recursion import Recursion, interval_jacobian
 from python_tests.cases import ACTIVATIONS, Net, mlp
 
 NORMS = [1, 2, math.inf]
@@ -86,8 +86,8 @@ def test_chain_bounds_against_every_slope_pattern(widths, p, seed):
 @settings(max_examples=3)
 @given(p=st.sampled_from(NORMS), seed=st.integers(0, 2**16), reach=st.sampled_from([0.05, 1.0, 30.0]))
 def test_every_method_is_above_every_slope_in_the_box(monkeypatch, name, p, seed, reach):
-    monkeypatch.setattr("lipkern.lipschitz.recursion.OPTIMISED_STEPS", 12)
-    monkeypatch.setattr("lipkern.lipschitz.upper._BRANCH_SECONDS", 0.1)
+    monkeypatch.setattr("lipkern._lipschitz.recursion.OPTIMISED_STEPS", 12)
+    monkeypatch.setattr("lipkern._lipschitz.upper._BRANCH_SECONDS", 0.1)
     torch.manual_seed(seed)
     model, centre = (
         mlp(2, 3, 3, 2, activation=CURVES[name], dtype=torch.float64),

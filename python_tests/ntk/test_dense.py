@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import lipkern
-from lipkern import empirical_ntk, memory
-from lipkern.ntk import tiles
+from lipkern import empirical_ntk
+from lipkern._base import memory
+from lipkern._ntk import tiles
 from python_tests.cases import Net, assert_accurate, assert_backend, cases, check, mlp, threads
 
 FORMS = list(tiles.FORMS)

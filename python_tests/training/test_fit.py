@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import lipkern
 from lipkern import Box, LipschitzGD, fit, rates
-from lipkern.lipschitz.product import spectral_bounds
-from lipkern.training import rule, stacked, tracking
+from lipkern._lipschitz.product import spectral_bounds
+from lipkern._training import rule, stacked, tracking
 from python_tests.cases import Net, cases, mlp
 from python_tests.conftest import running_on
 from python_tests.test_rates import RATES

@@ -1,0 +1,112 @@
+"""Several processes on `torch.distributed`, or one alone behind the same methods."""
+
+import contextlib
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lipkern._base.data import Batch, arrays_in, map_arrays
+from lipkern._base.errors import UnsupportedModel
+from lipkern._capture.subject import Subject
+
+_PASSED_ON = (UnsupportedModel, ValueError, TypeError)
+
+
+class Team:
+    """Every method is collective: all ranks call it, in the same order."""
+
+    def __init__(self, group: Any) -> None:
+        if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+            raise TypeError(
+                f"group must be a torch.distributed process group with this rank in it, got {group!r}"
+            )
+        self.group = group
+        self.rank, self.size = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
+        on_cards = group is not None and dist.get_backend(group) == "nccl"
+        self._device = torch.device("cuda", torch.cuda.current_device()) if on_cards else torch.device("cpu")
+
+    def total(self, tensor: Tensor) -> Tensor:
+        if self.size == 1:
+            return tensor
+        sent = tensor.to(self._device, copy=True, memory_format=torch.contiguous_format)
+        dist.all_reduce(sent, group=self.group)
+        return sent.to(tensor.device)
+
+    def first(self, tensor: Tensor) -> Tensor:
+        """Rank 0's value, where ranks that rounded differently would part ways."""
+        return self.total(tensor if self.rank == 0 else torch.zeros_like(tensor))
+
+    def gather(self, value: Any) -> list[Any]:
+        """Each rank's value, in rank order. Tensors come back on the CPU."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(
+            values, map_arrays(lambda tensor: tensor.to("cpu", copy=True), value), self.group
+        )
+        return values
+
+    def joined(self, batch: Batch) -> Batch:
+        """All ranks' samples, in rank order."""
+        if self.size == 1:
+            return batch
+        parts = self.gather(batch.inputs())
+        layouts = [[tensor.shape[1:] for tensor in arrays_in(part)] for part in parts]
+        parts = [part for part, layout in zip(parts, layouts) if layout == layouts[0]]
+        if len(parts) < self.size:
+            raise ValueError(f"{batch.name} must hold samples of one shape on every rank, got {layouts}")
+        columns = iter(zip(*map(arrays_in, parts)))
+        whole = map_arrays(
+            lambda own: torch.cat(same) if (same := next(columns))[0].ndim else own, parts[self.rank]
+        )
+        return Batch(whole, None, batch.device, batch.dtype, batch.name)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[dict[str, Any]]:
+        """An error on one rank is raised on all, and so is a difference in the dict that is yielded.
+
+        The block itself must not communicate.
+        """
+        facts: dict[str, Any] = {}
+        try:
+            yield facts
+        except Exception as error:
+            kind = next((kind for kind in _PASSED_ON if isinstance(error, kind)), RuntimeError)
+            self._compare(facts, (kind, f"{type(error).__name__} on rank {self.rank}: {error}"))
+            raise
+        self._compare(facts, None)
+
+    def _compare(self, facts: dict[str, Any], failure: tuple[type, str] | None) -> None:
+        if self.size == 1:
+            return
+        digest = zlib.crc32(repr(facts).encode())
+        header = torch.tensor([failure is not None, digest, -digest], device=self._device)
+        dist.all_reduce(header, dist.ReduceOp.MAX, self.group)
+        failed, highest, lowest = header.tolist()
+        if not failed and highest == -lowest:
+            return
+        reports = self.gather((failure, {name: repr(value) for name, value in facts.items()}))
+        if failure:
+            return
+        for report, _ in reports:
+            if report:
+                raise report[0](report[1])
+        for name in facts:
+            if len(set(values := [own.get(name) for _, own in reports])) > 1:
+                raise ValueError(f"{name} must be the same on every rank, got {', '.join(map(str, values))}")
+        raise ValueError("every rank must make the same call, got different ones")
+
+    def describe(self, subject: Subject) -> dict[str, Any]:
+        """Facts for `together` by which ranks notice that their models differ."""
+        if self.size == 1:
+            return {}
+        # Integer sums, unlike those of floats, do not depend on the order.
+        sums = [p.detach().float().view(torch.int32).sum().item() for p in subject.parameters.values()]
+        return {
+            "the dtype": subject.dtype,
+            "the checksum of the model's weights": zlib.crc32(repr(sums).encode()),
+        }

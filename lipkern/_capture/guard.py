@@ -1,0 +1,221 @@
+"""Runs a user's model under autograd, and leaves the model as it was."""
+
+import contextlib
+import copy
+import operator
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from lipkern._base import arithmetic, internals
+from lipkern._base.data import map_arrays
+from lipkern._base.errors import UnsupportedModel
+from lipkern._capture.subject import Subject
+
+_REENTRANT = "a reentrant checkpoint hides its parameters from autograd.grad. Pass use_reentrant=False."
+_REENTRANT_WARNING = "None of the inputs have requires_grad=True"
+
+
+@contextlib.contextmanager
+def with_autograd(device: torch.device) -> Iterator[None]:
+    with (
+        arithmetic.LOCK,
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        arithmetic.without_autocast(device),
+        internals.eager_stance(),
+    ):
+        yield
+
+
+class Attributes:
+    """What each module's attributes, parameters and buffers are bound to."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        tables = (
+            table
+            for module in modules
+            for table in (
+                vars(module),
+                internals.own_parameters(module),
+                internals.own_buffers(module),
+                internals.children(module),
+            )
+        )
+        self._saved = [(table, dict(table.items())) for table in tables]
+
+    def restore(self) -> bool:
+        """Returns whether anything had been rebound."""
+        changed = False
+        for table, saved in self._saved:
+            now = dict(table.items())
+            if now.keys() != saved.keys() or not all(map(operator.is_, now.values(), saved.values())):
+                changed = True
+                for name in now.keys() - saved.keys():
+                    del table[name]
+                for name, value in saved.items():
+                    table[name] = value
+        return changed
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode for a while, without the side effects that a model's own `train` may have."""
+    with arithmetic.LOCK, contextlib.ExitStack() as restore:
+        for module in model.modules():
+            restore.callback(setattr, module, "training", module.training)
+            module.training = False
+        yield
+
+
+class _Values:
+    """The contents of tensors that a forward pass might change in place."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._saved = [(t, t.detach().clone()) for t in tensors if t.layout is torch.strided]
+
+    def restore(self) -> None:
+        for tensor, saved in self._saved:
+            # Going through .data leaves the version alone, and so the user's pending graphs valid.
+            if tensor.shape != saved.shape:
+                tensor.data = saved.clone()
+            elif not torch.equal(tensor, saved):
+                tensor.data.copy_(saved)
+
+
+class _Widen(torch.overrides.TorchFunctionMode):
+    """Casts the narrower tensors that a model makes or holds out of sight, such as `x.float()`."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def widened(self, value: Any) -> Any:
+        is_narrow = (
+            isinstance(value, Tensor) and value.is_floating_point() and value.itemsize < self.dtype.itemsize
+        )
+        return value.to(self.dtype) if is_narrow else value
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in ("__get__", "__set__"):
+            return func(*args, **(kwargs or {}))
+        if func in (Tensor.float, Tensor.half, Tensor.bfloat16):
+            return args[0].to(self.dtype)
+        args, kwargs = map_arrays(self.widened, (args, kwargs or {}))
+        if func in (Tensor.to, Tensor.type):
+            args = [self.dtype if arg is torch.float32 else arg for arg in args]
+        if kwargs.get("dtype") is torch.float32:
+            kwargs["dtype"] = self.dtype
+        return self.widened(func(*args, **kwargs))
+
+
+def widening(subject: Subject) -> contextlib.AbstractContextManager[Any]:
+    return _Widen(subject.dtype) if subject.is_widened else contextlib.nullcontext()
+
+
+def _copy(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    copied = tensor.detach().to(dtype if tensor.is_floating_point() else None, copy=True)
+    internals.share_gradient_hooks(tensor, copied.requires_grad_(tensor.requires_grad))
+    return copied
+
+
+def frozen(subject: Subject) -> Subject:
+    """The subject with a snapshot, which its sessions put in place of whatever the model then holds."""
+    result = copy.copy(subject)
+    tensors = [*subject.parameters.values(), *subject.model.buffers()]
+    result.snapshot = Attributes(subject.modules), {id(tensor): _copy(tensor) for tensor in tensors}
+    return result
+
+
+def _bind_stand_ins(subject: Subject) -> dict[int, Tensor]:
+    """Rebinds parameters and buffers to wider or earlier copies, and returns those by the originals' ids."""
+    copies: dict[int, Tensor] = {}
+    earlier: dict[int, Tensor] = {}
+    if subject.snapshot:
+        attributes, earlier = subject.snapshot
+        attributes.restore()
+    for module in subject.modules if subject.snapshot or subject.is_widened else ():
+        for table in (internals.own_parameters(module), internals.own_buffers(module)):
+            for name, tensor in list(table.items()):
+                if tensor is not None:
+                    if id(tensor) not in copies:
+                        dtype = subject.dtype if subject.is_widened else None
+                        copies[id(tensor)] = _copy(earlier.get(id(tensor), tensor), dtype)
+                    table[name] = copies[id(tensor)]
+    return copies
+
+
+def rebind_parameters(subject: Subject, replacements: dict[int, Tensor]) -> None:
+    """By the ids of those now bound. A session undoes it."""
+    for module in subject.modules:
+        table = internals.own_parameters(module)
+        table.update(
+            {name: replacements[id(tensor)] for name, tensor in table.items() if id(tensor) in replacements}
+        )
+
+
+class Session:
+    """Evaluates the model again and again, each time from the state that the user left it in."""
+
+    def __init__(self, subject: Subject, stand_ins: dict[int, Tensor]) -> None:
+        self.subject, self._stand_ins = subject, stand_ins
+        self._attributes, self._buffers = Attributes(subject.modules), _Values(list(subject.model.buffers()))
+
+    def leaves(self, name: str) -> list[Tensor]:
+        """The tensors whose gradients add up to that of one parameter."""
+        parameter = self.subject.parameters[name]
+        if not self._stand_ins:
+            return [parameter]
+        return [self._stand_ins[id(parameter)], *([parameter] if parameter.requires_grad else [])]
+
+    def run(self, forward: Callable[[], Any]) -> Any:
+        self.reset()
+        try:
+            with widening(self.subject):
+                return forward()
+        except UserWarning as warning:
+            if _REENTRANT_WARNING in str(warning):
+                raise UnsupportedModel(_REENTRANT) from None
+            raise
+
+    def reset(self) -> None:
+        self._attributes.restore()
+        self._buffers.restore()
+
+
+def refuse_reentrant_checkpoints(value: Tensor) -> None:
+    seen, pending = set(), [value.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            if internals.is_reentrant_checkpoint(node):
+                raise UnsupportedModel(_REENTRANT)
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+
+
+@contextlib.contextmanager
+def session(subject: Subject, *, saves_parameters: bool = True) -> Iterator[Session]:
+    """A caller that stops every in-place change to a parameter itself can spare their copy."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(with_autograd(subject.device))
+        stack.enter_context(arithmetic.full_precision(subject.device))
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # the others have no second derivative
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("error", _REENTRANT_WARNING)
+        if subject.device.type == "cuda" and any(
+            isinstance(module, nn.RNNBase) for module in subject.modules
+        ):
+            # cuDNN differentiates recurrent layers in training mode only.
+            stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+            torch.backends.cudnn.enabled = False
+        if saves_parameters:
+            stack.callback(_Values(list(subject.parameters.values())).restore)
+        stack.callback(Attributes(subject.modules).restore)
+        opened = Session(subject, _bind_stand_ins(subject))
+        stack.callback(opened.reset)
+        yield opened

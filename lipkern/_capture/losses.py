@@ -1,0 +1,155 @@
+"""Turns a user's loss into an objective for the kernels."""
+
+import functools
+import math
+from types import FunctionType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lipkern._base import arithmetic, internals
+from lipkern._base.data import Batch, arrays_in, map_arrays
+from lipkern._capture import guard
+from lipkern._capture.chain import Chain
+from lipkern._capture.rules import LossFunction, scalar_loss, spoilt_samples
+from lipkern._capture.subject import Subject
+from lipkern._kernels.network import IGNORED_LABEL, Loss, Objective
+
+_FUNCTIONS: dict[Any, Loss] = {
+    F.mse_loss: Loss.SQUARED,
+    F.cross_entropy: Loss.LABEL,
+    F.binary_cross_entropy_with_logits: Loss.BINARY,
+}
+_MODULES: dict[type, Loss] = {
+    nn.MSELoss: Loss.SQUARED,
+    nn.CrossEntropyLoss: Loss.LABEL,
+    nn.BCEWithLogitsLoss: Loss.BINARY,
+}
+_OPTIONS = {
+    Loss.SQUARED: (),
+    Loss.LABEL: ("weight", "ignore_index", "label_smoothing"),
+    Loss.BINARY: ("weight", "pos_weight"),
+}
+_DEFAULTS = {"weight": None, "pos_weight": None, "ignore_index": IGNORED_LABEL, "label_smoothing": 0.0}
+
+
+def _stock(loss: Any) -> tuple[Loss, str] | None:
+    """The kind and reduction of one of the fused losses, if it has no other option set."""
+    if kind := _MODULES.get(type(loss)):
+        if internals.is_altered(loss) or internals.has_global_hooks():
+            return None
+        names = _OPTIONS[kind]
+        return (
+            (kind, loss.reduction)
+            if not names or _are_defaults({n: getattr(loss, n) for n in names})
+            else None
+        )
+    options: dict[str, Any] = {}
+    if type(loss) is functools.partial and not loss.args:
+        loss, options = loss.func, dict(loss.keywords)
+    kind = _FUNCTIONS.get(loss) if type(loss) is FunctionType else None
+    reduction = options.pop("reduction", "mean")
+    return (kind, reduction) if kind and _are_defaults(options) else None
+
+
+def _are_defaults(options: dict[str, Any]) -> bool:
+    return all(
+        not isinstance(value, Tensor) and value == _DEFAULTS.get(name, math.nan)
+        for name, value in options.items()
+    )
+
+
+def _unpadded(shape: tuple[int, ...]) -> tuple[int, ...]:
+    while shape[:1] == (1,):
+        shape = shape[1:]
+    return shape
+
+
+def fused_objective(
+    loss: LossFunction | None, y: Any, shape: tuple[int, ...], dtype: torch.dtype
+) -> Objective | None:
+    """For a loss that the kernels know, on targets that torch would take as they are.
+
+    `shape` is that of one sample's output.
+    """
+    if loss is None:
+        return Objective()
+    if not isinstance(y, Tensor) or not y.ndim or (stock := _stock(loss)) is None:
+        return None
+    (kind, reduction), outputs, target_shape = stock, math.prod(shape), (1, *y.shape[1:])
+    terms = 1 if kind == Loss.LABEL else outputs
+    if reduction not in ("mean", "sum") and not (reduction == "none" and terms == 1):
+        return None
+    if kind == Loss.LABEL:
+        if shape != (1, outputs):
+            return None
+        if y.dtype is torch.int64 and y.ndim == 1:
+            # A CPU can afford to let torch name a bad label. A GPU would have to wait, and gives NaN.
+            is_bad = y.is_cpu and bool((((y < 0) | (y >= outputs)) & (y != IGNORED_LABEL)).any())
+            return None if is_bad else Objective(kind, y)
+        kind = Loss.PROBABILITIES
+    broadcasts = kind == Loss.SQUARED and _unpadded(target_shape) == _unpadded(shape)
+    if not y.is_floating_point() or (target_shape != shape and not broadcasts):
+        return None
+    target = y if y.ndim == 2 and y.dtype is dtype else y.reshape(len(y), outputs).to(dtype)
+    return Objective(kind, target, 1 / terms if reduction == "mean" else 1.0)
+
+
+def _reads_parameters(values: Tensor, subject: Subject) -> bool:
+    parameters = [parameter for parameter in subject.parameters.values() if parameter.requires_grad]
+    if not values.requires_grad:
+        return False
+    gradients = torch.autograd.grad(values.sum(), parameters, retain_graph=True, allow_unused=True)
+    return any(gradient is not None for gradient in gradients)
+
+
+def _all_at_once(loss: LossFunction | None, outputs: Tensor, y: Any) -> tuple[Tensor, Tensor]:
+    targets = [tensor for tensor in arrays_in(y) if tensor.ndim]
+
+    def one(output: Tensor, *parts: Tensor) -> Tensor:
+        remaining = iter(parts)
+        target = map_arrays(lambda tensor: (next(remaining)[None] if tensor.ndim else tensor).clone(), y)
+        return scalar_loss(loss, output.clone(), target)
+
+    return torch.func.vmap(torch.func.grad_and_value(one), randomness="different")(outputs, *targets)
+
+
+def _one_by_one(loss: LossFunction | None, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    gradients, values = torch.zeros_like(outputs), []
+    for index, output in enumerate(outputs):
+        leaf = output.clone().requires_grad_()
+        values.append(scalar_loss(loss, leaf.clone(), batch.sample(index)[1]))
+        if values[-1].requires_grad:
+            gradients[index] = torch.autograd.grad(
+                values[-1], leaf, retain_graph=True, materialize_grads=True
+            )[0]
+    return gradients, torch.stack(values)
+
+
+def differentiate_loss(
+    loss: LossFunction | None, outputs: Tensor, batch: Batch, chain: Chain, subject: Subject
+) -> tuple[Objective, Tensor] | str:
+    """Any loss's gradient at `outputs` [N, O] and its values, or the reason that this is not enough."""
+    if chain.shares_activations:
+        return "the forward pass stores values on the model, which the loss may read"
+    with (
+        guard.with_autograd(subject.device),
+        arithmetic.full_precision(subject.device),
+        guard.widening(subject),
+    ):
+        raw, y = outputs.to(subject.dtype, copy=True).view(-1, *chain.output_shape), batch.targets()
+        try:
+            gradients, values = _all_at_once(loss, raw, y)
+        except Exception:  # vmap cannot take every loss; an error of the loss's own is raised again below
+            gradients = None
+        if gradients is None:
+            gradients, values = _one_by_one(loss, raw, batch)
+        if _reads_parameters(values, subject):
+            return "the loss reads the model's parameters"
+    seeds, values = (
+        gradients.detach().reshape(outputs.shape).to(outputs.dtype),
+        values.detach().to(outputs.dtype),
+    )
+    return Objective(Loss.LINEAR, seeds.masked_fill(spoilt_samples((), y, values)[:, None], math.nan)), values

@@ -1,0 +1,140 @@
+"""Follows one forward pass call by call, giving each tensor that depends on the input a value."""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lipkern._base import internals
+from lipkern._base.data import Batch, arrays_in, call_model
+from lipkern._capture import guard, rules
+from lipkern._capture.subject import Subject
+
+Value = TypeVar("Value")
+
+# Calls that tell a model about a tensor's shape or kind, and nothing about its values.
+_DESCRIPTIONS = {
+    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda", "is_nested")),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point, torch.numel),
+}
+
+
+class Declined(BaseException):
+    """Ends a recording with a reason. It is no `Exception`, so that a model's handlers let it pass."""
+
+
+def spellings(*names: str) -> list[Any]:
+    """The functions and methods of these names, with their in-place forms."""
+    found = (
+        getattr(space, name + tail, None)
+        for space in (torch, F, Tensor)
+        for name in names
+        for tail in ("", "_")
+    )
+    return [func for func in found if callable(func)]
+
+
+def per_axis(setting: Any, axes: int) -> tuple[int, ...]:
+    values = tuple(setting) if isinstance(setting, list | tuple) else (setting,)
+    return values * axes if len(values) == 1 else values
+
+
+def call_name(func: Any) -> str:
+    name = getattr(func, "__name__", repr(func))
+    return getattr(func.__self__, "__name__", name) if name in ("__get__", "__set__") else name
+
+
+class Recorder(torch.overrides.TorchFunctionMode, Generic[Value]):
+    """A subclass's `on_call` makes each call, or raises `Declined` before it can do any harm."""
+
+    def __init__(self, subject: Subject, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.subject, self._dtype = subject, dtype
+        self.rebinds_attributes = False
+        self._known: dict[int, tuple[Value, int, Any, Tensor]] = {}
+        self._made: dict[
+            int, tuple[Tensor, int]
+        ] = {}  # constants that recorded calls gave, with their versions
+        self._strangers: list[tuple[Tensor, int]] = []
+        self._declined: Declined | None = None
+
+    def on_call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def remember(self, tensor: Tensor, value: Value) -> None:
+        self._known[id(tensor)] = value, internals.version(tensor), tensor.grad_fn, tensor
+
+    def recall(self, tensor: Any) -> Value | None:
+        if (entry := self._known.get(id(tensor))) is None:
+            return None
+        if internals.version(tensor) != entry[1] or tensor.grad_fn is not entry[2]:
+            raise Declined(
+                "a tensor is used after an in-place change through a view, or a custom autograd.Function"
+            )
+        return entry[0]
+
+    def _run(self, batch: Batch, start: Callable[[Tensor], Value], output: rules.Selector | None) -> Any:
+        attributes = guard.Attributes(self.subject.modules)
+        self._known, self._made, self._strangers, self._declined = {}, {}, [], None
+        with guard.with_autograd(self.subject.device):
+            x, _ = Batch(batch.x, None, batch.device, self._dtype).sample(0)
+            (tensor,) = arrays_in(x)
+            # Adding a leaf gives every step a graph node, by which a changed backward pass shows.
+            tensor.add_(tensor.new_zeros((), requires_grad=True))
+            self.remember(tensor, start(tensor))
+            before = rules.host_random_state()
+            try:
+                with self:
+                    raw = call_model(self.subject.model, x)
+                    result = raw if output is None else output(raw)
+            finally:
+                self.rebinds_attributes = attributes.restore()
+                if self._declined:  # native code on the way may have turned it into another error
+                    raise self._declined from None
+            if rules.host_random_state() != before:
+                raise Declined("the forward pass draws random numbers")
+            return result
+
+    def record(self, batch: Batch, start: Callable[[Tensor], Value], output: rules.Selector | None) -> Any:
+        """Runs the first sample, whose one input tensor has the value `start(input)`.
+
+        A tensor that no recorded call made may be a constant, or may have come from the input through
+        code that is out of sight. Only a constant is the very same, unchanged, in a second run.
+        """
+        result = self._run(batch, start, output)
+        if first := self._strangers:
+            result = self._run(batch, start, output)
+            if [(id(t), version) for t, version in first] != [
+                (id(t), version) for t, version in self._strangers
+            ]:
+                raise Declined(
+                    "a tensor comes from code that is out of sight, such as TorchScript, vmap or a thread"
+                )
+        return result
+
+    def _constants(self, value: Any) -> list[tuple[Tensor, int]]:
+        return [
+            (tensor, 0 if tensor.is_inference() else internals.version(tensor))
+            for tensor in arrays_in(value)
+            if isinstance(tensor, Tensor)
+            and id(tensor) not in self._known
+            and id(tensor) not in self.subject.names
+        ]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _DESCRIPTIONS or internals.is_profiler_mark(func):
+            return func(*args, **(kwargs or {}))
+        constants = self._constants((args, kwargs))
+        self._strangers += [
+            entry for entry in constants if self._made.get(id(entry[0]), (None, None))[1] != entry[1]
+        ]
+        try:
+            result = self.on_call(func, args, kwargs or {})
+        except Declined as reason:
+            self._declined = reason
+            raise
+        changed = [tensor for tensor, _ in constants if id(tensor) in self._made]
+        self._made |= {id(entry[0]): entry for entry in self._constants((changed, result))}
+        return result

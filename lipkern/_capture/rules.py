@@ -1,0 +1,138 @@
+"""What a loss and an output must be, whichever way they are computed."""
+
+import contextlib
+import ctypes
+import functools
+import operator
+import pickle
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lipkern._base.data import arrays_in
+from lipkern._base.errors import UnsupportedModel, optional_callable
+
+LossFunction = Callable[[Any, Any], Tensor]
+Selector = Callable[[Any], Tensor]
+_TWISTER_BYTES = 625 * 4  # the key and the position in it
+
+
+def check_loss(loss: LossFunction | None, y: Any) -> None:
+    optional_callable("loss", loss)
+    if loss is None and y is not None:
+        raise ValueError("y was given without a loss. Pass loss=, such as F.mse_loss, or leave y out.")
+    if isinstance(loss, (nn.CrossEntropyLoss, nn.NLLLoss)):
+        weight, reduction = loss.weight, loss.reduction
+    elif isinstance(loss, functools.partial) and loss.func in (F.cross_entropy, F.nll_loss):
+        weight, reduction = loss.keywords.get("weight"), loss.keywords.get("reduction", "mean")
+    else:
+        return
+    if weight is not None and reduction == "mean":
+        raise ValueError(
+            "loss has class weights and mean reduction, which divides each sample's weight out again. "
+            'Pass reduction="sum".'
+        )
+
+
+def scalar_loss(loss: LossFunction | None, raw: Any, y: Any) -> Tensor:
+    if loss is None:
+        if not isinstance(raw, Tensor):
+            raise TypeError(
+                f"with loss=None the model must return a tensor, got {type(raw).__name__}. Pass loss=."
+            )
+        return raw.sum()
+    value = loss(raw, y)
+    if not isinstance(value, Tensor):
+        raise TypeError(f"loss must return a scalar tensor, got {type(value).__name__}")
+    if value.numel() != 1:
+        raise ValueError(f"loss must return a scalar for one sample, got shape {tuple(value.shape)}")
+    return value.reshape(())
+
+
+def selected_output(output: Selector | None, raw: Any) -> Tensor:
+    value = raw if output is None else output(raw)
+    if not isinstance(value, Tensor) or not value.is_floating_point():
+        came = value.dtype if isinstance(value, Tensor) else type(value).__name__
+        if output is None:
+            raise TypeError(
+                f"the model must return a floating-point tensor, got {came}. Pass output= to pick one."
+            )
+        raise TypeError(f"output must return a floating-point tensor, got {came}")
+    if not value.numel():
+        raise ValueError(f"the output must have at least one element, got shape {tuple(value.shape)}")
+    return value
+
+
+def spoilt_samples(x: Any, y: Any = None, losses: Tensor | None = None) -> Tensor:
+    """Which samples' results are NaN by rule. A loss may mask a NaN in the target."""
+
+    def with_nan(value: Any) -> Any:
+        flags = (t.isnan().reshape(len(t), -1).any(1) if t.ndim else t.isnan() for t in arrays_in(value))
+        return functools.reduce(operator.or_, flags, False)
+
+    return with_nan(x) if losses is None else with_nan(x) | (losses.isnan() & with_nan(y))
+
+
+def is_spoilt(x: Any, y: Any = None, value: Tensor | None = None) -> bool:
+    return bool(spoilt_samples(x, y, value))
+
+
+def random_replay(device: torch.device) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Gives a block in which the global generators draw again what they draw from now on."""
+    generators: list[Any] = [
+        (random.getstate, random.setstate),
+        (np.random.get_state, np.random.set_state),
+        (torch.get_rng_state, torch.set_rng_state),
+    ]
+    if device.type == "cuda":
+        own = torch.cuda.default_generators[device.index]
+        generators.append((own.get_state, own.set_state))
+    earlier = [get() for get, _ in generators]
+
+    @contextlib.contextmanager
+    def replay() -> Iterator[None]:
+        with contextlib.ExitStack() as restore:
+            for (get, put), state in zip(generators, earlier):
+                restore.callback(put, get())
+                put(state)
+            yield
+
+    return replay
+
+
+def host_random_state() -> tuple[Any, ...]:
+    """Changes when Python's or NumPy's global generator is drawn from."""
+    generator = np.random.mtrand.get_bit_generator()
+    if type(generator) is np.random.MT19937:  # its `state` takes longer to build than a small call
+        return random.getstate(), ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
+    return random.getstate(), pickle.dumps(generator.state)
+
+
+def refuse_random(evaluate: Callable[[], Tensor], device: torch.device) -> None:
+    def state() -> tuple[Any, ...]:
+        generators = [
+            torch.get_rng_state(),
+            *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else []),
+        ]
+        return host_random_state(), [generator.numpy().tobytes() for generator in generators]
+
+    def trial() -> tuple[Tensor, bool]:
+        before = state()
+        return evaluate().detach(), state() != before
+
+    # Another thread may draw during one trial, and a mask may repeat, so both signs are read thrice.
+    values, drew = zip(*(trial() for _ in range(3)))
+    noise = 1e3 * torch.finfo(values[0].dtype).eps if device.type != "cpu" else 0  # atomic sums
+    limit = noise * float(values[0].nan_to_num().abs().max())
+    if all(drew) or not all(
+        torch.allclose(values[0], value, 0, limit, equal_nan=True) for value in values[1:]
+    ):
+        raise UnsupportedModel(
+            "the model is random (dropout in training mode, say), so it is not one function. "
+            "Call model.eval() first."
+        )

@@ -1,0 +1,87 @@
+"""Reads the commonest MLPs without running them: a hook-free `nn.Sequential` of the stock classes.
+
+This is on the path of every small call, so it gives up at anything unusual and leaves that, and all
+explaining, to the recorder.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeGuard
+
+import torch
+from torch import nn
+
+from lipkern._base import internals
+from lipkern._capture.chain import LINEAR, Chain
+from lipkern._capture.subject import Subject
+from lipkern._kernels.network import Activation, Function, Network
+from lipkern.nn import Cos, Sin
+
+GELUS = {"none": Function.GELU, "tanh": Function.GELU_TANH}
+_FIXED: dict[type, Activation] = {
+    nn.ReLU: Activation(Function.RELU),
+    nn.Tanh: Activation(Function.TANH),
+    nn.Sigmoid: Activation(Function.SIGMOID),
+    nn.SiLU: Activation(Function.SILU),
+}
+_WITH_SETTINGS: dict[type, Callable[[Any], Activation]] = {
+    nn.LeakyReLU: lambda module: Activation(Function.LEAKY_RELU, alpha=module.negative_slope),
+    nn.ELU: lambda module: Activation(Function.ELU, alpha=module.alpha),
+    nn.Softplus: lambda module: Activation(Function.SOFTPLUS, 1.0, module.beta, module.threshold),
+    nn.GELU: lambda module: Activation(GELUS[module.approximate]),
+    Sin: lambda module: Activation(Function.SIN, module.s),
+    Cos: lambda module: Activation(Function.COS, module.s),
+}
+
+
+def read_sequential(subject: Subject, shape: tuple[int, ...]) -> Chain | None:
+    """`shape` is that of a batch of one."""
+    if not subject.has_one_dtype or internals.has_global_hooks():
+        return None
+    network, width = Network([], [], []), math.prod(shape)
+    names: list[str | None] = []
+    weights, biases, activations = network
+    pending: list[Any] = [subject.model]
+    while pending:
+        kind = type(module := pending.pop())
+        if kind is nn.Linear:
+            own = internals.own_parameters(module)
+            weight, bias = own.get("weight"), own.get("bias", False)
+            if not _is_plain(weight) or not (bias is None or _is_plain(bias)):
+                return None
+            size = weight.shape
+            if (
+                size[1:] != (width,)
+                or shape[-1] != width
+                or 0 in size
+                or (bias is not None and bias.shape != size[:1])
+            ):
+                return None
+            shape = (*shape[:-1], width := size[0])
+            weights.append(weight)
+            biases.append(bias)
+            activations.append(LINEAR)
+            names += subject.names[id(weight)], subject.names.get(id(bias))
+        elif kind in _FIXED or kind in _WITH_SETTINGS:
+            activation = _FIXED.get(kind) or _WITH_SETTINGS[kind](module)
+            if not activations or activations[-1] is not LINEAR or type(activation.scale) is not float:
+                return None
+            activations[-1] = activation
+        elif kind is nn.Sequential:
+            pending += reversed(internals.children(module).values())
+        elif kind is nn.Flatten and (module.start_dim, module.end_dim) == (1, -1) and len(shape) > 1:
+            shape = (1, width)
+        elif not (kind is nn.Identity or (kind is nn.Dropout and not (module.training and module.p))):
+            return None
+        if internals.is_altered(module):
+            return None
+    is_tied = len({None, *names}) - 1 < len(names) - names.count(None)
+    return Chain(network, names, shape) if weights and not is_tied else None
+
+
+def _is_plain(tensor: Any) -> TypeGuard[torch.Tensor]:
+    return (
+        type(tensor) is nn.Parameter
+        and tensor.layout is torch.strided
+        and not internals.has_gradient_hooks(tensor)
+    )

@@ -1,0 +1,112 @@
+"""The calls whose weight's gradient is a product of the call's input and its output's gradient.
+
+A rule takes its function's arguments and returns a `Site`, or None to leave the call to autograd.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lipkern._capture.recorder import per_axis, spellings
+
+# From the input and the output's gradient, each with a first axis of samples, to left and right.
+Split = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+class Site(NamedTuple):
+    input: Tensor
+    weight: Tensor
+    split: Split
+    groups: int = 1
+    bias: Any = None
+    channel_axis: int = -1  # of the output
+    is_lookup: bool = False
+    is_input_on_right: bool = False
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(len(tensor), 1, -1, tensor.shape[-1])
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Any = None) -> Site | None:
+    site = Site(input, weight, lambda a, g: (_rows(g), _rows(a)), bias=bias, is_input_on_right=True)
+    return site if weight.ndim == 2 else None
+
+
+def _matmul(input: Tensor, other: Tensor) -> Site | None:
+    return Site(input, other, lambda a, g: (_rows(a), _rows(g))) if other.ndim == 2 else None
+
+
+def _matmul_from_the_left(input: Tensor, other: Tensor) -> Site | None:
+    site = Site(other, input, lambda a, g: (_rows(g.mT), _rows(a.mT)))
+    return site if input.ndim == 2 and other.ndim >= 2 else None
+
+
+def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Site:
+    def split(a: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+        return _rows(a), _rows(g if alpha == 1 else alpha * g)
+
+    return Site(mat1, mat2, split, bias=input if beta == 1 else None)
+
+
+def _convolution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Site:
+    sizes, axes, columns = weight.shape[2:], weight.ndim - 2, math.prod(weight.shape[1:])
+    strides, gaps = per_axis(stride, axes), per_axis(dilation, axes)
+    spans = [gap * (size - 1) for gap, size in zip(gaps, sizes)]
+    totals = (
+        spans
+        if padding == "same"
+        else [2 * each for each in per_axis(0 if padding == "valid" else padding, axes)]
+    )
+    margins = [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
+
+    def split(a: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+        count = len(a)
+        a, g = (t.reshape(count, -1, groups, t.shape[-axes - 1] // groups, *t.shape[-axes:]) for t in (a, g))
+        a = F.pad(a.movedim(3, -1), [0, 0, *margins]).contiguous()  # channels last copies in long runs
+        for axis, (span, step, gap) in enumerate(zip(spans, strides, gaps), 3):
+            a = a.unfold(axis, span + 1, step)[..., ::gap]
+        patches = a.movedim(3 + axes, -1).transpose(1, 2).reshape(count, groups, -1, columns)
+        return g.movedim(1, 3).flatten(3).mT, patches
+
+    return Site(input, weight, split, groups, bias, -axes - 1)
+
+
+def _embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: Any = None,
+    norm_type: Any = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Site:
+    if max_norm is not None or scale_grad_by_freq:
+        raise NotImplementedError("an embedding has max_norm or scale_grad_by_freq")
+
+    def split(ids: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+        ids, g = ids.reshape(len(ids), 1, -1).long(), _rows(g)
+        return ids, g if padding_idx is None else g.where(ids[..., None] != padding_idx % len(weight), 0)
+
+    return Site(input, weight, split, is_lookup=True)
+
+
+RULES: dict[Any, tuple[Callable[..., Site | None], ...]] = {
+    F.linear: (_linear,),
+    F.embedding: (_embedding,),
+    **dict.fromkeys((*spellings("matmul", "mm"), Tensor.__matmul__), (_matmul, _matmul_from_the_left)),
+    **dict.fromkeys((torch.addmm, Tensor.addmm), (_addmm,)),
+    **dict.fromkeys((F.conv1d, F.conv2d, F.conv3d), (_convolution,)),
+}

@@ -1,0 +1,121 @@
+"""A model as every call first sees it: checked, with its parameters, device and dtype."""
+
+import copy
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lipkern._base import arithmetic, internals
+from lipkern._base.data import Batch
+from lipkern._base.errors import UnsupportedModel
+
+
+@functools.lru_cache
+def _placement(
+    kinds: tuple[tuple[torch.device, torch.dtype], ...],
+) -> tuple[torch.device, torch.dtype | None, torch.dtype]:
+    """A model's device, its floating-point dtype if it has one, and the dtype of its results."""
+    devices, dtypes = {device for device, _ in kinds} or {torch.device("cpu")}, [dtype for _, dtype in kinds]
+    if len(devices) > 1:
+        listed = " and ".join(sorted(map(str, devices)))
+        raise ValueError(f"model must lie on one device, got parameters on {listed}. Call model.to(device).")
+    if (device := devices.pop()).type == "meta":
+        raise ValueError("model must hold values, got parameters on the meta device")
+    if any(dtype.is_complex for dtype in dtypes):
+        raise UnsupportedModel("model has complex parameters. Hold real and imaginary parts as real ones.")
+    own = next((dtype for dtype in dtypes if dtype.is_floating_point), None)
+    return device, own, torch.float64 if torch.float64 in dtypes else torch.float32
+
+
+class Subject:
+    """`dtype` is the one that data is cast to, and `result_dtype` is never narrower than float32."""
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype | None = None) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+        self.model = model
+        self.snapshot: Any = None  # set by guard.frozen
+        self.modules: list[nn.Module] = []
+        self.parameters: dict[str, Tensor] = {}
+        self.names: dict[int, str] = {}  # of the parameters, by id
+        with arithmetic.LOCK:
+            self._walk()
+        tensors = [*self.parameters.values()] or [*model.buffers()]
+        kinds = {(tensor.device, tensor.dtype): None for tensor in tensors}
+        self.has_one_dtype = len(kinds) == 1
+        self.device, self.own_dtype, widest = _placement(tuple(kinds))
+        if dtype not in (None, self.own_dtype, torch.float64, widest):
+            raise ValueError(
+                f"dtype must be None, torch.float64 or the model's own {self.own_dtype}, got {dtype!r}"
+            )
+        self.is_widened = dtype not in (None, self.own_dtype)
+        self.dtype = dtype or self.own_dtype or torch.get_default_dtype()
+        self.result_dtype = torch.float64 if self.dtype is torch.float64 else widest
+
+    def _walk(self) -> None:
+        """In the order of `named_modules`, whose nested generators would be much of a small call."""
+        pending: list[tuple[str, Any]] = [("", self.model)]
+        seen = {id(None)}
+        while pending:
+            prefix, module = pending.pop()
+            if id(module) in seen:
+                continue
+            seen.add(id(module))
+            self.modules.append(module)
+            if inner := internals.children(module).items():
+                pending += [(f"{prefix}.{name}" if prefix else name, child) for name, child in inner][::-1]
+            if isinstance(module, internals.BatchNorm) and (module.training or module.running_mean is None):
+                raise UnsupportedModel(
+                    f"{type(module).__name__} {prefix!r} normalises with the batch's statistics, which mixes "
+                    "samples. Call model.eval() on a batch norm with running statistics, or use GroupNorm."
+                )
+            for name, parameter in internals.own_parameters(module).items():
+                if parameter is not None and id(parameter) not in self.names:
+                    if type(parameter) is nn.UninitializedParameter:
+                        raise UnsupportedModel(
+                            f"{type(module).__name__} {prefix!r} is lazy. Run the model once first."
+                        )
+                    self.names[id(parameter)] = name = f"{prefix}.{name}" if prefix else name
+                    self.parameters[name] = parameter
+
+    def in_float64(self) -> "Subject":
+        wide = copy.copy(self)
+        wide.dtype = wide.result_dtype = torch.float64
+        wide.is_widened = self.own_dtype is not torch.float64
+        return wide
+
+    def batch(self, x: Any, y: Any = None, name: str = "x") -> Batch:
+        if self.own_dtype is None and not self.is_widened and isinstance(x, Tensor) and x.is_floating_point():
+            # With no weights of its own, the model follows its data.
+            self.device, self.dtype = x.device, x.dtype
+            self.result_dtype = torch.promote_types(x.dtype, torch.float32)
+        return Batch(x, y, self.device, self.dtype, name)
+
+    def trainable(self, chosen: Iterable[str] | None = None) -> list[str]:
+        """The names of the parameters that count, in the model's order."""
+        names = [name for name, parameter in self.parameters.items() if parameter.requires_grad]
+        if not names:
+            raise ValueError("model has no parameter with requires_grad=True, so it has no gradient")
+        if chosen is None:
+            return names
+        wanted = (
+            [chosen]
+            if isinstance(chosen, str)
+            else list(chosen)
+            if isinstance(chosen, Iterable)
+            else [chosen]
+        )
+        for name in wanted:
+            if not isinstance(name, str):
+                raise TypeError(
+                    f"parameters must be names from model.named_parameters(), got {type(name).__name__}"
+                )
+            if name not in names:
+                why = "is frozen" if name in self.parameters else "is not in the model"
+                raise ValueError(f"parameters must be among {names[:20]}, got {name!r}, which {why}")
+        if not wanted:
+            raise ValueError("parameters must name at least one parameter, got none")
+        return [name for name in names if name in wanted]

@@ -1,0 +1,232 @@
+"""One forward pass over many samples, under `vmap`, whose ordinary backward pass is per sample.
+
+Each parameter is replaced by a stand-in that is expanded over the samples, so that any use of it gives
+per-sample gradients. At a site the plain weight takes its place, and a zero, the tap, is added to the
+output: the tap's gradient and the site's input are the factors.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lipkern._base import internals
+from lipkern._base.data import arrays_in, map_arrays
+from lipkern._capture import guard, rules, sites
+from lipkern._capture.recorder import Declined, call_name
+from lipkern._kernels.uses import Gradients, Samples, Use
+
+_READS = {Tensor.__bool__, Tensor.item, Tensor.__int__, Tensor.__float__, Tensor.__index__, torch.is_nonzero}
+_TRANSPOSES = {Tensor.t, torch.t, Tensor.T.__get__, Tensor.mT.__get__}  # type: ignore[attr-defined]
+_REMEDIES = {
+    torch.autograd.grad: "it calls autograd.grad. Take the inner derivative with torch.func instead",
+    Tensor.requires_grad_: "it calls requires_grad_. Take an inner derivative with torch.func instead",
+    Tensor.register_hook: "it registers a gradient hook. Remove the hook",
+}
+
+
+class Diverged(BaseException):
+    """The model read a value in which the samples differ, so each kind must go by itself."""
+
+    def __init__(self, earlier: list[Any], values: Tensor) -> None:
+        self.earlier, self.values = earlier, values
+
+
+class _Tap(NamedTuple):
+    site: sites.Site
+    name: str | None  # of the weight, if its gradient is wanted
+    is_transposed: bool
+    bias_name: str | None
+    input: Tensor
+    version: int
+    zero: Tensor
+
+
+class _Tapping(torch.overrides.TorchFunctionMode):
+    def __init__(self, sweep: "Sweep", expected: list[Any]) -> None:
+        super().__init__()
+        self.sweep, self.expected, self.level = sweep, expected, internals.transform_level()
+        self.reads: list[Any] = []
+        self.weights: dict[int, tuple[str, bool, Tensor, Tensor]] = {}  # name, transposed, plain, stand-in
+
+    def physical(self, tensor: Tensor) -> Tensor:
+        return internals.without_vmap(tensor, self.level, self.sweep.samples)
+
+    def _read(self, func: Any, tensor: Tensor) -> Any:
+        values = self.physical(tensor).detach().flatten()
+        values = values != 0 if func in (Tensor.__bool__, torch.is_nonzero) else values
+        is_shared, index = bool((values == values[0]).all()), len(self.reads)
+        if index < len(self.expected) and not (is_shared and values[0].item() == self.expected[index]):
+            raise Declined("it branches on a random value")
+        if not is_shared:
+            raise Diverged(self.reads, values)
+        self.reads.append(values[0].item())
+        return func(values[0])
+
+    def _tapped(self, func: Any, args: Any, kwargs: Any, site: sites.Site) -> Tensor:
+        weight, bias = self.weights.get(id(site.weight)), self.weights.get(id(site.bias))
+        bias = bias if bias and site.bias.ndim == 1 and site.bias.numel() > 1 else None
+        plain = {id(entry[3]): entry[2] for entry in (weight, bias) if entry}
+        args, kwargs = map_arrays(lambda tensor: plain.get(id(tensor), tensor), (args, kwargs))
+        output = func(*args, **kwargs)
+        if not output.numel() or not site.input.numel():
+            raise Declined("a layer has an empty input or output")
+        zero = self.sweep.anchor.to(output.dtype).expand(self.sweep.samples, *output.shape)
+        input = self.physical(site.input).detach()
+        name, is_transposed = weight[:2] if weight else (None, False)
+        self.sweep.taps.append(
+            _Tap(site, name, is_transposed, bias[0] if bias else None, input, internals.version(input), zero)
+        )
+        return output + internals.under_vmap(zero, self.level)
+
+    def _site(self, func: Any, args: Any, kwargs: Any) -> sites.Site | None:
+        if not torch.is_grad_enabled() or internals.is_in_forward_mode() or "out" in kwargs:
+            return None
+        for rule in sites.RULES[func]:
+            site = rule(*args, **kwargs)
+            roles = [id(site.input), id(site.weight), id(site.bias)] if site else []
+            if len(set(roles)) == 3 and any(role in self.weights for role in roles[1:]):
+                return site
+        return None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, call_name(func)
+        if func in _REMEDIES and internals.transform_level() == self.level:
+            raise Declined(_REMEDIES[func])
+        writes = (
+            (name.endswith("_") and not name.endswith("__")) or name == "__setitem__" or kwargs.get("inplace")
+        )
+        changed = arrays_in([args[:1] if writes or name == "data" else (), kwargs.get("out")])
+        if any(internals.storage_address(tensor) in self.sweep.storages for tensor in changed):
+            raise Declined("it changes a parameter in place, or uses its .data")
+        if internals.transform_level() != self.level:  # an inner transform differentiates the sites too
+            return func(*args, **kwargs)
+        if func in _READS and args[0].numel() == 1:
+            return self._read(func, args[0])
+        if name == "requires_grad" and len(args) == 1:
+            return self.physical(args[0]).requires_grad
+        if func is F.multi_head_attention_forward and internals.redispatch:
+            with self:  # look inside; on a torch that cannot, the projections get whole gradients
+                return internals.redispatch(func, types, args, kwargs)
+        site = self._site(func, args, kwargs) if func in sites.RULES else None
+        result = self._tapped(func, args, kwargs, site) if site else func(*args, **kwargs)
+        if func in _TRANSPOSES and (entry := self.weights.get(id(args[0]))) and result.ndim == 2:
+            self.weights[id(result)] = entry[0], not entry[1], entry[2].T, result
+        elif isinstance(result, Tensor) and internals.owns_memory(result):
+            self.sweep.bytes_per_sample += result.numel() * result.itemsize
+        return result
+
+
+class Sweep:
+    """`values` [N, ...] is `function(x, y)` of each sample, as a batch of one."""
+
+    def __init__(
+        self,
+        session: guard.Session,
+        names: list[str],
+        function: Callable[[Any, Any], Tensor],
+        x: Any,
+        y: Any,
+        expected: list[Any],
+    ) -> None:
+        """The model must read the `expected` values first, which earlier passes found."""
+        subject, data = session.subject, [tensor for tensor in arrays_in((x, y)) if tensor.ndim]
+        self.samples, self.names, self.dtype, self.bytes_per_sample = (
+            len(data[0]),
+            names,
+            subject.result_dtype,
+            0,
+        )
+        self.anchor = torch.zeros((), device=subject.device, requires_grad=True)
+        self.taps: list[_Tap] = []
+        held = {name: session.leaves(name) for name in subject.parameters}
+        self._real = [leaf for name in names for leaf in held[name] if leaf.requires_grad]
+        self._plain = {name: leaves[0].detach() for name, leaves in held.items()}
+        self.storages = {
+            internals.storage_address(leaf) for leaves in held.values() for leaf in leaves if leaf.numel()
+        }
+        self._expanded = [
+            self._plain[name].expand(self.samples, *self._plain[name].shape).requires_grad_()
+            for name in names
+        ]
+
+        def one(stand_ins: list[Tensor], *parts: Tensor) -> Tensor:
+            remaining, bound = iter(parts), self._plain | dict(zip(names, stand_ins))
+            guard.rebind_parameters(subject, {id(held[name][0]): tensor for name, tensor in bound.items()})
+            sample = map_arrays(
+                lambda tensor: (next(remaining)[None] if tensor.ndim else tensor).clone(), (x, y)
+            )
+            mode = _Tapping(self, expected)
+            mode.weights |= {id(bound[name]): (name, False, self._plain[name], bound[name]) for name in names}
+            with mode:
+                return function(*sample)
+
+        before = rules.host_random_state()
+        with torch.autograd.graph.disable_saved_tensors_hooks(
+            "it uses checkpointing. Turn that off for this call"
+        ):
+            self.values = session.run(
+                lambda: torch.func.vmap(one, randomness="different")(self._expanded, *data)
+            )
+        if rules.host_random_state() != before:
+            raise Declined("it draws from Python's or NumPy's generator. Use torch's")
+        if any(internals.version(tap.input) != tap.version for tap in self.taps):
+            raise Declined("it changes a layer's input in place afterwards")
+
+    def backward(self, weights: Tensor, leaves: list[Tensor], *, is_last: bool) -> list[Tensor | None]:
+        """The gradients of the values' weighted sum."""
+        if not self.values.requires_grad:
+            return [None] * len(leaves)
+        seed = weights.to(self.values).expand_as(self.values)
+        found = torch.autograd.grad(
+            self.values, [*leaves, *self._real], seed, retain_graph=not is_last, allow_unused=True
+        )
+        if any(gradient is not None for gradient in found[len(leaves) :]):
+            raise Declined(
+                "it reaches a parameter by a reference of its own. Read it from its module each time"
+            )
+        return [None if gradient is None else gradient.detach() for gradient in found[: len(leaves)]]
+
+    def _use(self, tap: _Tap, signal: Tensor) -> Use:
+        split, input, dtype, is_transposed = tap.site.split, tap.input, self.dtype, tap.is_transposed
+        weight = self._plain[str(tap.name)]
+
+        def factors(samples: Samples) -> tuple[Tensor, Tensor]:
+            a = input[samples]
+            left, right = split(a.to(dtype) if a.is_floating_point() else a, signal[samples].to(dtype))
+            return (right, left) if is_transposed else (left, right)
+
+        shape = tap.site.groups, len(weight) // tap.site.groups, math.prod(weight.shape[1:])
+        if is_transposed and tap.site.is_lookup:
+            raise Declined("it looks rows up in a transposed weight")
+        sides = factors(slice(1))
+        is_input_on_right = tap.site.is_input_on_right and not is_transposed
+        return Use(factors, shape, sides[0].shape[2], tap.site.is_lookup, is_input_on_right)
+
+    def gradients(self, weights: Tensor, *, is_last: bool) -> list[Gradients]:
+        """For each name, each sample's gradient of its values' weighted sum."""
+        found = self.backward(weights, [*self._expanded, *(tap.zero for tap in self.taps)], is_last=is_last)
+        wholes = {
+            name: g.to_dense().reshape(self.samples, -1).to(self.dtype)
+            for name, g in zip(self.names, found)
+            if g is not None
+        }
+        uses: dict[str, list[Use]] = {name: [] for name in self.names}
+        for tap, signal in zip(self.taps, found[len(self.names) :]):
+            if signal is not None and tap.name:
+                uses[tap.name].append(self._use(tap, signal))
+            if signal is not None and tap.bias_name:
+                axis = signal.ndim + tap.site.channel_axis
+                total = signal[..., None].sum(
+                    [k for k in range(1, signal.ndim + 1) if k != axis], dtype=self.dtype
+                )
+                wholes[tap.bias_name] = total + wholes.get(tap.bias_name, 0)
+        self.bytes_per_sample += sum(whole[0].nbytes for whole in wholes.values())
+        like = self.anchor.detach().to(self.dtype)
+        return [
+            Gradients(self.samples, like.expand(self._plain[name].shape), uses[name], wholes.get(name))
+            for name in self.names
+        ]

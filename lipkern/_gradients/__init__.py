@@ -1,0 +1,1 @@
+"""The public calls on per-sample gradients."""

@@ -1,0 +1,91 @@
+"""Per-sample gradient norms."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lipkern import _paths as paths
+from lipkern._base import memory
+from lipkern._base.data import checked_chunk_size
+from lipkern._capture.rules import LossFunction, check_loss
+from lipkern._capture.subject import Subject
+
+
+def _norms(
+    subject: Subject,
+    x: Any,
+    y: Any,
+    loss: LossFunction | None,
+    parameters: Iterable[str] | None,
+    chunk_size: int | None,
+    wanted: slice,
+) -> tuple[list[str], list[Tensor]]:
+    """The names, and the `wanted` ones among the norms for each name followed by the total."""
+    names, batch, chunk_size = (
+        subject.trainable(parameters),
+        subject.batch(x, y),
+        checked_chunk_size(chunk_size),
+    )
+    check_loss(loss, y)
+    path = paths.choose(subject, batch)
+    step = chunk_size or path.default_chunk(batch)
+    if 0 < batch.size <= step and not chunk_size:
+        return names, path.gradient_norms(batch, loss, names)[wanted]
+    shape = len(range(len(names) + 1)[wanted]), batch.size
+    memory.require_room(
+        "the norms", shape, subject.result_dtype, subject.device, "Pass fewer samples at a time."
+    )
+    rows = list(torch.empty(shape, dtype=subject.result_dtype, device=subject.device))
+    for place, chunk in batch.chunks(step):
+        for row, norms in zip(rows, path.gradient_norms(chunk, loss, names)[wanted]):
+            row[place] = norms
+    return names, rows
+
+
+def grad_norms(
+    model: nn.Module,
+    x: Any,
+    y: Any = None,
+    loss: LossFunction | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    parameters: Iterable[str] | None = None,
+    chunk_size: int | None = None,
+) -> Tensor:
+    """The Euclidean norm of each sample's gradient, as a tensor [N].
+
+    The gradient of sample i is that of ``loss(model(x[i:i+1]), y[i:i+1])`` with respect to the
+    parameters that require one.
+
+    Args:
+        x, y: Tensors or arrays with N rows, or tuples, lists or mappings of them.
+        loss: ``(output, target) -> scalar``. None sums the outputs.
+        dtype: `torch.float64` computes in double precision, whatever the model's dtype.
+        parameters: The names of the parameters to keep.
+        chunk_size: Samples at a time. The default bounds memory by itself.
+
+    >>> model = nn.Linear(2, 1, bias=False)
+    >>> grad_norms(model, torch.tensor([[3.0, 4.0], [0.0, 2.0]]))
+    tensor([5., 2.])
+    """
+    return _norms(Subject(model, dtype), x, y, loss, parameters, chunk_size, slice(-1, None))[1][0]
+
+
+def parameter_grad_norms(
+    model: nn.Module,
+    x: Any,
+    y: Any = None,
+    loss: LossFunction | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    parameters: Iterable[str] | None = None,
+    chunk_size: int | None = None,
+) -> dict[str, Tensor]:
+    """As `grad_norms`, with a tensor [N] for each parameter, under its `named_parameters()` name.
+
+    >>> parameter_grad_norms(nn.Linear(2, 1), torch.tensor([[3.0, 4.0]]))
+    {'weight': tensor([5.]), 'bias': tensor([1.])}
+    """
+    return dict(zip(*_norms(Subject(model, dtype), x, y, loss, parameters, chunk_size, slice(-1))))

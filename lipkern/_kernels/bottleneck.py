@@ -1,0 +1,92 @@
+"""Spectral norms of input Jacobians with many inputs and many outputs, without forming them.
+
+J = D_L W_L ... D_1 W_1 has the norm of a matrix as small as the narrowest layer. Orthogonal factors at
+either end change nothing, so a wide first or last weight shrinks to its triangular factor once. The
+part of J before the narrowest layer shrinks likewise, and is then carried forward.
+"""
+
+import torch
+from torch import Tensor
+
+from lipkern._base import arithmetic, memory
+from lipkern._kernels import layers, spectral
+from lipkern._kernels.network import Function, Network
+
+_FEW_LINES = 16  # up to this many inputs or outputs, sweeping the Jacobian line by line wins
+_TALL = 8  # a last layer with this many outputs per input is worth its products of pairs
+_TRUSTED = 1 / 16  # a Gram whose trace is under this share of its terms' has cancelled
+
+
+def pays(network: Network) -> bool:
+    widths = network.widths
+    return network.weights[0].ndim == 2 and min(widths[0], widths[-1]) > _FEW_LINES
+
+
+def _triangular(tall: Tensor) -> Tensor:
+    """R with R^T R = tall^T tall."""
+    return torch.linalg.qr(tall.double(), mode="r").R.to(tall.dtype)
+
+
+class _TallLayer:
+    """W^T D^2 W for all samples as one product: the squared slopes times products of W's columns."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.weight, self.unit = spectral.normalised(weight)
+        size = weight.shape[1]
+        i, j = torch.tril_indices(size, size, device=weight.device)
+        columns = self.weight.T.contiguous()
+        self.pairs = torch.cat([columns[: row + 1] * columns[row] for row in range(size)])
+        self.position = i.new_empty(size, size)
+        self.position[i, j] = self.position[j, i] = torch.arange(len(i), device=weight.device)
+
+    def norms(self, slope: Tensor, jacobian: Tensor) -> Tensor:
+        slope, slope_unit = spectral.normalised(slope[:, None])
+        jacobian, unit = spectral.normalised(jacobian)
+        triangles = slope[:, 0].square() @ self.pairs.T
+        metric = triangles.index_select(1, self.position.flatten()).view(-1, *self.position.shape)
+        gram = jacobian.mT @ (metric @ jacobian)
+        norms = spectral.top_eigenvalues(gram).sqrt()
+        terms = (metric.diagonal(0, 1, 2) * jacobian.square().sum(2)).sum(1)
+        (doubtful,) = (gram.diagonal(0, 1, 2).sum(1) < _TRUSTED * terms).nonzero(as_tuple=True)
+        for some in doubtful.split(_FEW_LINES) if len(doubtful) else ():
+            norms[some] = spectral.operator_norms(slope[some].mT * (self.weight @ jacobian[some]), 2)
+        return norms * unit * slope_unit * self.unit
+
+
+def _up_to(cut: int, weights: list[Tensor], slopes: list[Tensor]) -> Tensor:
+    """A square matrix for each sample that stands for the Jacobian of the first `cut` layers."""
+    jacobian = slopes[cut - 1][:, :, None] * weights[cut - 1]
+    for weight, slope in zip(weights[: cut - 1][::-1], slopes[: cut - 1][::-1]):
+        jacobian = jacobian.mul_(slope[:, None]) @ weight
+    shrinks = cut < len(weights) and jacobian.shape[2] > jacobian.shape[1]
+    return _triangular(jacobian.mT).mT if shrinks else jacobian
+
+
+def spectral_norms(network: Network, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each sample's norm, the largest, and its index."""
+    with arithmetic.plain_values(x.device):
+        weights, widths, tall = list(network.weights), network.widths, None
+        is_linear = network.activations[-1].function == Function.IDENTITY
+        if widths[0] > widths[1]:
+            weights[0], widths[0] = _triangular(weights[0].T).T.contiguous(), widths[1]
+        if is_linear and widths[-1] > widths[-2]:
+            weights[-1], widths[-1] = _triangular(weights[-1]), widths[-2]
+        elif (
+            len(weights) > 1 and _TALL * widths[-2] <= widths[-1] and widths[-2] ** 2 * widths[-1] <= 1 << 26
+        ):
+            tall, widths[-1] = _TallLayer(weights.pop()), widths[-2]
+        cut = max(1, widths.index(min(widths)))
+        step = memory.samples_per_chunk(
+            x.itemsize * 8 * (min(widths) * max(widths) + sum(network.widths)), x.device
+        )
+        pieces = []
+        for chunk in x.split(step):
+            slopes = layers.forward(network, chunk)[1]
+            if is_linear:
+                slopes[-1] = slopes[-1][:, : widths[-1]]
+            jacobian = _up_to(cut, weights, slopes)
+            for weight, slope in zip(weights[cut:], slopes[cut:]):
+                jacobian = (weight @ jacobian).mul_(slope[:, :, None])
+            pieces.append(tall.norms(slopes[-1], jacobian) if tall else spectral.operator_norms(jacobian, 2))
+        norms = torch.cat(pieces)
+        return norms, *norms.max(0)

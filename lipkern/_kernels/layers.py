@@ -1,0 +1,104 @@
+"""The forward and backward sweep in plain torch. Callers turn autograd off."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lipkern._kernels.network import IGNORED_LABEL, Activation, Function, Loss, Network, Objective
+
+_ATEN = torch.ops.aten
+
+
+def activate(activation: Activation, z: Tensor) -> tuple[Tensor, Tensor]:
+    """Values and slopes."""
+    function, scale, alpha, threshold = activation
+    u = z if scale == 1 else z * scale
+    one = u.new_ones(()).expand_as(u)
+    match function:
+        case Function.IDENTITY:
+            value, slope = u, one
+        case Function.RELU:
+            value = u.relu()
+            slope = value.clamp(max=1).ceil_()  # unlike a comparison, this keeps a NaN
+        case Function.LEAKY_RELU:
+            step = u.clamp(0, 1).ceil_()
+            value, slope = F.leaky_relu(u, alpha), step + alpha * (1 - step)
+        case Function.ELU:
+            value, slope = F.elu(u, alpha), torch.where(u > 0, 1, alpha * u.exp())
+        case Function.TANH:
+            value = u.tanh()
+            slope = _ATEN.tanh_backward(one, value)
+        case Function.SIGMOID:
+            value = u.sigmoid()
+            slope = _ATEN.sigmoid_backward(one, value)
+        case Function.SOFTPLUS:
+            value, slope = (
+                F.softplus(u, alpha, threshold),
+                torch.where(alpha * u > threshold, 1, (alpha * u).sigmoid()),
+            )
+        case Function.GELU | Function.GELU_TANH:
+            form = "none" if function == Function.GELU else "tanh"
+            value, slope = F.gelu(u, approximate=form), _ATEN.gelu_backward(one, u, approximate=form)
+        case Function.SILU:
+            value, slope = F.silu(u), _ATEN.silu_backward(one, u)
+        case Function.SIN:
+            value, slope = u.sin(), u.cos()
+        case Function.COS:
+            value, slope = u.cos(), u.sin().neg_()
+    return value, slope if scale == 1 else slope * scale
+
+
+def forward(network: Network, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    """Each layer's input followed by the outputs, and each layer's slopes.
+
+    A NaN input makes the last slopes NaN, and with them every signal.
+    """
+    values, slopes = [x], []
+    for weight, bias, activation in zip(*network):
+        z = values[-1] @ weight.mT
+        value, slope = activate(activation, z if bias is None else z.add_(bias.unsqueeze(-2)))
+        values.append(value)
+        slopes.append(slope)
+    slopes[-1] = slopes[-1].masked_fill(x.amax(-1, keepdim=True).isnan(), math.nan)
+    return values, slopes
+
+
+def backward(network: Network, slopes: list[Tensor], signal: Tensor) -> list[Tensor]:
+    """Every layer's signal, from the last one's."""
+    signals = [signal]
+    for weight, slope in zip(network.weights[:0:-1], slopes[-2::-1]):
+        signals.append((signals[-1] @ weight).mul_(slope))
+    return signals[::-1]
+
+
+def loss_and_gradient(objective: Objective, f: Tensor) -> tuple[Tensor, Tensor]:
+    loss, y, scale = objective
+    if y is None:
+        y = f.new_ones(()).expand_as(f)
+    elif loss == Loss.LABEL:
+        labels, classes = y.unsqueeze(-1), f.shape[-1]
+        invalid = ((labels < 0) | (labels >= classes)) & (labels != IGNORED_LABEL)
+        y = (labels == torch.arange(classes, device=f.device)).to(f.dtype).masked_fill(invalid, math.nan)
+    match loss:
+        case Loss.SUM | Loss.LINEAR:
+            terms, gradient = y * f, y.expand_as(f)
+        case Loss.SQUARED:
+            terms, gradient = (f - y).square(), 2 * (f - y)
+        case Loss.LABEL | Loss.PROBABILITIES:
+            terms, gradient = -y * f.log_softmax(-1), f.softmax(-1) * y.sum(-1, keepdim=True) - y
+        case Loss.BINARY:
+            terms, gradient = (1 - y) * f - F.logsigmoid(f), f.sigmoid() - y
+    return scale * terms.sum(-1), scale * gradient
+
+
+def unit_for(size: Tensor) -> Tensor:
+    """A divisor that brings `size` to 1, or is harmless where that cannot be done."""
+    return size.where((size > 0) & size.isfinite(), 1)
+
+
+def lengths(rows: Tensor, dim: int = -1) -> Tensor:
+    """Euclidean norms, also where their squares would overflow or underflow."""
+    unit = unit_for(torch.maximum(rows.amax(dim, keepdim=True), -rows.amin(dim, keepdim=True)))
+    return (rows / unit).square_().sum(dim).sqrt_() * unit.squeeze(dim)

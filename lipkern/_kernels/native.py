@@ -1,0 +1,59 @@
+"""The operators, called with a `Network`. `plain` has the same functions, and describes them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lipkern._kernels import bottleneck, operators  # noqa: F401 (importing registers the operators)
+from lipkern._kernels.network import Network, Objective, Term
+
+_OPS = torch.ops.lipkern
+
+
+def flat(network: Network) -> tuple[Any, ...]:
+    """The network as the operators take it."""
+    functions, settings = [], []
+    for function, *own in network.activations:
+        functions.append(int(function))
+        settings += own
+    return network.weights, network.biases, functions, settings
+
+
+def working_bytes(network: Network) -> int:
+    return network.weights[0].itemsize * (2 * len(network.weights) + 2)
+
+
+def outputs(network: Network, x: Tensor) -> Tensor:
+    return _OPS.outputs.default(x, *flat(network))
+
+
+def sweep_norms(
+    network: Network, x: Tensor, objective: Objective, counted: list[bool]
+) -> tuple[Tensor, Tensor]:
+    return _OPS.sweep_norms.default(x, *flat(network), *objective, counted)
+
+
+def sums(network: Network, x: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
+    return _OPS.sums.default(x, *flat(network), *objective)
+
+
+def tangents(network: Network, x: Tensor, direction: Tensor) -> Tensor:
+    return _OPS.tangents.default(x, *flat(network), direction)
+
+
+def factors(network: Network, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    inputs, signals = _OPS.factors.default(x, *flat(network))
+    return [x, *inputs], signals
+
+
+def input_norms(network: Network, x: Tensor, p: float) -> tuple[Tensor, Tensor, Tensor]:
+    if p == 2 and bottleneck.pays(network):
+        return bottleneck.spectral_norms(network, x)
+    return _OPS.input_norms.default(x, *flat(network), p)
+
+
+def gram(left: list[Term], right: list[Term] | None, paired: bool, result: Tensor) -> None:
+    inputs, signals, offsets = zip(*left)
+    others = ([term.inputs for term in right], [term.signals for term in right]) if right else ([], [])
+    _OPS.gram.default(inputs, signals, *others, offsets, paired, result)

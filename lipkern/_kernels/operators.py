@@ -1,0 +1,206 @@
+"""Registers the kernels as `torch.ops.lipkern.*`. csrc/common/jobs.h says what each computes.
+
+Each operator has a function that allocates its results, which is also its fake implementation, and
+one that fills them. No result has an autograd graph.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lipkern._kernels.launch import Launch, SweepLaunch
+from lipkern._kernels.network import flat_size
+
+_LIBRARY = torch.library.Library("lipkern", "DEF")
+_CHAIN = "Tensor x, Tensor[] weights, Tensor?[] biases, int[] functions, float[] settings"
+_OBJECTIVE = "int loss, Tensor? target, float scale"
+_NORMS = {1.0: 0, 2.0: 1, math.inf: 2}
+
+Kernel = Callable[..., Any]
+
+
+def _operator(schema: str, fake: Kernel) -> Callable[[Kernel], Kernel]:
+    def register(kernel: Kernel) -> Kernel:
+        name = schema.partition("(")[0]
+        _LIBRARY.define(schema)
+        for device in ("CPU", "CUDA"):
+            _LIBRARY.impl(name, kernel, device)
+        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        torch.library.register_fake(f"lipkern::{name}", fake, lib=_LIBRARY)
+        return kernel
+
+    return register
+
+
+def _new_outputs(x: Tensor, weights: list[Tensor], *_: Any) -> Tensor:
+    return x.new_empty(*weights[0].shape[:-2], x.shape[-2], weights[-1].shape[-2])
+
+
+@_operator(f"outputs({_CHAIN}) -> Tensor", _new_outputs)
+def _outputs(*chain: Any) -> Tensor:
+    launch = SweepLaunch(*chain)
+    outputs = _new_outputs(*chain)
+    launch.run("outputs", outputs.data_ptr())
+    return outputs
+
+
+def _new_norms(x: Tensor, weights: list[Tensor], *_: Any) -> tuple[Tensor, Tensor]:
+    runs, samples = weights[0].shape[:-2], x.shape[-2]
+    return x.new_empty((*runs, 2 * len(weights) + 1, samples)), x.new_empty((*runs, samples))
+
+
+@_operator(f"sweep_norms({_CHAIN}, {_OBJECTIVE}, bool[] counted) -> (Tensor, Tensor)", _new_norms)
+def _sweep_norms(*arguments: Any) -> tuple[Tensor, Tensor]:
+    *chain, loss, target, scale, counted = arguments
+    launch = SweepLaunch(*chain)
+    objective = launch.objective(loss, target, scale)
+    if len(counted) != 2 * len(chain[1]):
+        raise ValueError(
+            f"counted must have two entries for each of {len(chain[1])} layers, got {len(counted)}"
+        )
+    norms, losses = _new_norms(*chain)
+    launch.run("norms", objective, counted, norms.data_ptr(), losses.data_ptr())
+    return norms, losses
+
+
+def _new_sums(x: Tensor, weights: list[Tensor], *_: Any) -> tuple[Tensor, Tensor]:
+    runs, flat = weights[0].shape[:-2], flat_size(weights)
+    return x.new_empty((*runs, flat)), x.new_empty((*runs, 3 * len(weights) + 1))
+
+
+@_operator(f"sums({_CHAIN}, {_OBJECTIVE}) -> (Tensor, Tensor)", _new_sums)
+def _sums(*arguments: Any) -> tuple[Tensor, Tensor]:
+    *chain, loss, target, scale = arguments
+    launch = SweepLaunch(*chain)
+    objective = launch.objective(loss, target, scale)
+    gradients, statistics = _new_sums(*chain)
+    launch.run("sums", objective, gradients.data_ptr(), statistics.data_ptr())
+    return (gradients, statistics) if launch.samples else (gradients.zero_(), statistics.zero_())
+
+
+@_operator(f"tangents({_CHAIN}, Tensor direction) -> Tensor", _new_outputs)
+def _tangents(*arguments: Any) -> Tensor:
+    *chain, direction = arguments
+    launch = SweepLaunch(*chain)
+    launch.require_one_run()
+    address = launch.read("direction", direction, (flat_size(chain[1]),))
+    tangents = _new_outputs(*chain)
+    launch.run("tangents", address, tangents.data_ptr())
+    return tangents
+
+
+def _new_factors(x: Tensor, weights: list[Tensor], *_: Any) -> tuple[list[Tensor], list[Tensor]]:
+    samples, outputs = x.shape[0], weights[-1].shape[0]
+    inputs = [x.new_empty(samples, weight.shape[0]) for weight in weights[:-1]]
+    signals = [x.new_empty(samples, outputs, weight.shape[0]) for weight in weights[:-1]]
+    return inputs, [*signals, x.new_empty(samples, outputs)]
+
+
+@_operator(f"factors({_CHAIN}) -> (Tensor[], Tensor[])", _new_factors)
+def _factors(*chain: Any) -> tuple[list[Tensor], list[Tensor]]:
+    launch = SweepLaunch(*chain)
+    launch.require_one_run()
+    inputs, signals = _new_factors(*chain)
+    launch.run("factors", [0, *(a.data_ptr() for a in inputs)], [g.data_ptr() for g in signals])
+    return inputs, signals
+
+
+def _new_input_norms(x: Tensor, weights: list[Tensor], *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    runs = weights[0].shape[:-2]
+    return x.new_empty((*runs, x.shape[-2])), x.new_empty(runs), x.new_empty(runs, dtype=torch.int64)
+
+
+@_operator(f"input_norms({_CHAIN}, float p) -> (Tensor, Tensor, Tensor)", _new_input_norms)
+def _input_norms(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *chain, p = arguments
+    launch = SweepLaunch(*chain)
+    if p not in _NORMS or not launch.samples:
+        raise ValueError(f"p must be 1, 2 or inf and x not empty, got p = {p} and {launch.samples} samples")
+    results = _new_input_norms(*chain)
+    launch.run("input_norms", _NORMS[p], *(result.data_ptr() for result in results))
+    return results
+
+
+def _gram_side(
+    launch: Launch, inputs: list[Tensor], signals: list[Tensor], like: list[Any]
+) -> list[tuple[int, int]]:
+    samples, outputs = len(signals[0]), like[0][2]
+    return [
+        (
+            launch.read("inputs", a, (samples, width_in)),
+            launch.read("signals", g, (samples, outputs, width_out)),
+        )
+        for a, g, (width_in, width_out, _) in zip(inputs, signals, like)
+    ]
+
+
+@_operator(
+    "gram(Tensor[] inputs, Tensor[] signals, Tensor[] other_inputs, Tensor[] other_signals, float[] offsets, "
+    "bool paired, Tensor(a!) result) -> ()",
+    lambda *_: None,
+)
+def _gram(
+    inputs: list[Tensor],
+    signals: list[Tensor],
+    other_inputs: list[Tensor],
+    other_signals: list[Tensor],
+    offsets: list[float],
+    paired: bool,
+    result: Tensor,
+) -> None:
+    """Without other inputs and signals, the result is symmetric."""
+    launch, symmetric = Launch(result), not other_inputs and not other_signals
+    if symmetric:
+        other_inputs, other_signals = inputs, signals
+    if not offsets or {len(inputs), len(signals), len(other_inputs), len(other_signals)} != {len(offsets)}:
+        raise ValueError("gram needs at least one term, with inputs, signals and an offset for each")
+    if any(a.ndim != 2 for a in inputs) or any(
+        g.ndim != 3 or 0 in g.shape[1:] for g in signals + other_signals
+    ):
+        raise ValueError(
+            "inputs must be [samples, in], and signals [samples, outputs, out] with outputs, out > 0"
+        )
+    sizes = [(a.shape[1], g.shape[2], g.shape[1]) for a, g in zip(inputs, signals)]
+    left = _gram_side(launch, inputs, signals, sizes)
+    right = left if symmetric else _gram_side(launch, other_inputs, other_signals, sizes)
+    rows, columns, outputs = len(signals[0]), len(other_signals[0]), sizes[0][2]
+    shape = (1, rows * outputs, columns * outputs) if paired else (outputs, rows, columns)
+    launch.check("result", result, shape)
+    if not result.numel():
+        return
+    between_matrices, between_rows, between_columns = result.stride()
+    if (
+        (shape[2] > 1 and between_columns != 1)
+        or (shape[1] > 1 and between_rows < shape[2])
+        or (shape[0] > 1 and between_matrices < (shape[1] - 1) * between_rows + shape[2])
+        or result.data_ptr() % result.itemsize
+    ):
+        raise ValueError(
+            f"result must be an aligned block of a row-major tensor, got strides {result.stride()}"
+        )
+    terms = [(*size[:2], offset, *a, *b) for size, offset, a, b in zip(sizes, offsets, left, right)]
+    launch.backend.kernels.gram(
+        launch.context, launch.precision, terms, rows, columns, outputs, paired, symmetric,
+        result.data_ptr(), between_matrices, between_rows,
+    )  # fmt: skip
+
+
+def _new_eigenvalues(matrices: Tensor) -> Tensor:
+    return matrices.new_empty(matrices.shape[:-2])
+
+
+@_operator("top_eigenvalues(Tensor matrices) -> Tensor", _new_eigenvalues)
+def _top_eigenvalues(matrices: Tensor) -> Tensor:
+    launch = Launch(matrices, double_on_cuda=True)
+    if matrices.ndim < 2 or not (size := matrices.shape[-1]):
+        raise ValueError(f"matrices must be [..., n, n] with n > 0, got {tuple(matrices.shape)}")
+    address = launch.read("matrices", matrices, (*matrices.shape[:-2], size, size))
+    largest = _new_eigenvalues(matrices)
+    if count := largest.numel():
+        launch.backend.kernels.eigenvalues(
+            launch.context, launch.precision, count, size, address, largest.data_ptr()
+        )
+    return largest

@@ -1,0 +1,154 @@
+"""The kernels in plain torch, for the devices, dtypes and sizes that have no native one.
+
+Results gain a leading axis where the network has one of runs.
+"""
+
+import torch
+from torch import Tensor
+
+from lipkern._base import arithmetic, memory
+from lipkern._kernels import bottleneck, layers, spectral
+from lipkern._kernels.network import Loss, Network, Objective, Term, split_flat
+
+
+def working_bytes(network: Network, directions: int = 1) -> int:
+    """What a call holds per sample, if it sweeps backward this many times."""
+    return network.weights[0].itemsize * (2 + 2 * directions) * sum(network.widths)
+
+
+def outputs(network: Network, x: Tensor) -> Tensor:
+    """[N, outputs]."""
+    with arithmetic.plain_values(x.device):
+        return layers.forward(network, x)[0][-1]
+
+
+def _sweep(network: Network, x: Tensor, objective: Objective) -> tuple[list[Tensor], list[Tensor], Tensor]:
+    values, slopes = layers.forward(network, x)
+    losses, gradient = layers.loss_and_gradient(objective, values[-1])
+    return values[:-1], layers.backward(network, slopes, gradient * slopes[-1]), losses
+
+
+def _block_norms(input_lengths: list[Tensor], signals: list[Tensor]) -> list[Tensor]:
+    return [row for a, g in zip(input_lengths, map(layers.lengths, signals)) for row in (a * g, g)]
+
+
+def sweep_norms(
+    network: Network, x: Tensor, objective: Objective, counted: list[bool]
+) -> tuple[Tensor, Tensor]:
+    """Gradient norms [2 layers + 1, N] and losses [N].
+
+    The rows are each weight's and its bias's, then the total over the `counted` ones.
+    """
+    with arithmetic.plain_values(x.device):
+        inputs, signals, losses = _sweep(network, x, objective)
+        rows = _block_norms([*map(layers.lengths, inputs)], signals)
+        kept = [row for row, counts in zip(rows, counted) if counts] or [torch.zeros_like(losses)]
+        return torch.stack([*rows, layers.lengths(torch.stack(kept), 0)], -2), losses
+
+
+def sums(network: Network, x: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
+    """The flat gradient and the statistics of csrc/common/jobs.h, summed over at least one sample."""
+    step = memory.samples_per_chunk(working_bytes(network) * network.weights[0].shape[:-2].numel(), x.device)
+    axis = -1 if objective.loss == Loss.LABEL else -2
+    totals: list[Tensor] = []
+    with arithmetic.plain_values(x.device):
+        for index, chunk in enumerate(x.split(step, -2)):
+            target = (
+                None
+                if objective.target is None
+                else objective.target.narrow(axis, index * step, chunk.shape[-2])
+            )
+            inputs, signals, losses = _sweep(network, chunk, objective._replace(target=target))
+            lengths = [*map(layers.lengths, inputs)]
+            rows = _block_norms(lengths, signals)
+            flat = [part for a, g in zip(inputs, signals) for part in ((g.mT @ a).flatten(-2), g.sum(-2))]
+            statistics = torch.stack([*rows, *(a * rows[-1] for a in lengths), losses], -2).sum(-1)
+            parts = [torch.cat(flat, -1), statistics]
+            totals = [total + part for total, part in zip(totals, parts)] if index else parts
+    return totals[0], totals[1]
+
+
+def tangents(network: Network, x: Tensor, direction: Tensor) -> Tensor:
+    """The outputs' derivative [N, outputs] along a flat direction in parameter space."""
+    with arithmetic.plain_values(x.device):
+        moves, tangent = split_flat(network, direction), None
+        for a, slope, weight, move, shift in zip(
+            *layers.forward(network, x), network.weights, moves[::2], moves[1::2]
+        ):
+            own = torch.addmm(shift, a, move.T)
+            tangent = (own if tangent is None else own.addmm_(tangent, weight.T)).mul_(slope)
+        assert tangent is not None
+        return tangent
+
+
+def factors(network: Network, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    """Each layer's inputs [N, in] and signals [N, outputs, out]; the last is a diagonal [N, outputs]."""
+    with arithmetic.plain_values(x.device):
+        values, slopes = layers.forward(network, x)
+        signals = [slopes[-1]]
+        for weight, slope in zip(network.weights[:0:-1], slopes[-2::-1]):
+            above = signals[-1] @ weight if len(signals) > 1 else slopes[-1][:, :, None] * weight
+            signals.append(above.mul_(slope[:, None]))
+        return values[:-1], signals[::-1]
+
+
+def input_jacobians(network: Network, x: Tensor) -> Tensor:
+    """[N, outputs, inputs], multiplied out from the narrower end."""
+    with arithmetic.plain_values(x.device):
+        slopes = layers.forward(network, x)[1]
+        weights, widths = network.weights, network.widths
+        if widths[-1] <= widths[0]:
+            jacobian = slopes[-1].unsqueeze(-1) * weights[-1].unsqueeze(-3)
+            for weight, slope in zip(weights[-2::-1], slopes[-2::-1]):
+                jacobian = _times(jacobian.mul_(slope.unsqueeze(-2)), weight)
+            return jacobian
+        jacobian = slopes[0].unsqueeze(-2) * weights[0].mT.unsqueeze(-3)
+        for weight, slope in zip(weights[1:], slopes[1:]):
+            jacobian = _times(jacobian, weight.mT).mul_(slope.unsqueeze(-2))
+        return jacobian.mT
+
+
+def _times(lines: Tensor, weight: Tensor) -> Tensor:
+    """[runs, N, lines, k] times [runs, k, m] as one product per run."""
+    return (lines.flatten(-3, -2) @ weight).unflatten(-2, lines.shape[-3:-1])
+
+
+def input_norms(network: Network, x: Tensor, p: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The operator norms [N] of the input Jacobians, the largest, and its index."""
+    if p == 2 and bottleneck.pays(network):
+        return bottleneck.spectral_norms(network, x)
+    widths = network.widths
+    step = memory.samples_per_chunk(working_bytes(network, min(widths[0], widths[-1])), x.device)
+    with arithmetic.plain_values(x.device):
+        pieces = [spectral.operator_norms(input_jacobians(network, chunk), p) for chunk in x.split(step, -2)]
+        norms = torch.cat(pieces, -1)
+        return norms, *norms.max(-1)
+
+
+def gram(left: list[Term], right: list[Term] | None, paired: bool, result: Tensor) -> None:
+    """Writes the sum of the terms into `result`. Without `right` it is exactly symmetric.
+
+    `result` is [1, N outputs, M outputs], sample-major, if `paired`, and [outputs, N, M] if not.
+    """
+    repeat = left[0].signals.shape[1] if paired else 1
+    step = memory.samples_per_chunk(
+        3 * len(result) * repeat * result.shape[2] * result.itemsize, result.device
+    )
+
+    def matrices(signals: Tensor) -> Tensor:
+        return signals.flatten(0, 1)[None] if paired else signals.transpose(0, 1)
+
+    with arithmetic.plain_values(result.device):
+        for start in range(0, len(left[0].signals), step):
+            rows, columns = slice(start, start + step), slice(None if right else start + step)
+            first, last = start * repeat, (start + step) * repeat
+            strip = result[:, first:last, : None if right else last].zero_()
+            for one, other in zip(left, right or left):
+                inputs = (one.inputs[rows] @ other.inputs[columns].T).add_(one.offset)
+                signals = matrices(one.signals[rows]) @ matrices(other.signals[columns]).mT
+                blocks = (len(result), inputs.shape[0], repeat, inputs.shape[1], repeat)
+                strip.view(blocks).addcmul_(signals.view(blocks), inputs[:, None, :, None])
+            if not right:
+                corner = strip[:, :, first:]
+                corner.copy_(corner.tril() + corner.tril(-1).mT)
+                result[:, :first, first:last] = strip[:, :, :first].mT

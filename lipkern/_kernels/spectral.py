@@ -1,0 +1,37 @@
+"""Operator norms of batches of matrices."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from lipkern._kernels import library, operators  # noqa: F401 (importing registers the operators)
+from lipkern._kernels.layers import lengths, unit_for
+
+_LARGEST_IN_LANES = 160  # beyond this a worker's triangles leave the cache, and LAPACK wins
+
+
+def top_eigenvalues(matrices: Tensor) -> Tensor:
+    """Of positive semidefinite matrices [..., n, n]; NaN for one that is not finite."""
+    backend = library.backend_for(matrices, double_on_cuda=True)
+    if backend and (matrices.is_cuda or matrices.shape[-1] <= _LARGEST_IN_LANES):
+        return torch.ops.lipkern.top_eigenvalues.default(matrices)
+    finite = matrices.isfinite().all(-1).all(-1)
+    largest = torch.linalg.eigvalsh(matrices.where(finite[..., None, None], 0))[..., -1]
+    return largest.clamp(min=0).where(finite, math.nan)
+
+
+def normalised(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """The matrices with a largest magnitude of 1, and what each was divided by."""
+    unit = unit_for(torch.maximum(matrices.amax((-2, -1)), -matrices.amin((-2, -1))))
+    return matrices / unit[..., None, None], unit
+
+
+def operator_norms(matrices: Tensor, p: float) -> Tensor:
+    """The norms from p to p of matrices [..., rows, columns]."""
+    if p != 2:
+        return matrices.abs().sum(-2 if p == 1 else -1).amax(-1)
+    if 1 in matrices.shape[-2:]:
+        return lengths(matrices.flatten(-2))
+    wide, unit = normalised(matrices if matrices.shape[-2] <= matrices.shape[-1] else matrices.mT)
+    return unit * top_eigenvalues(wide @ wide.mT).sqrt()

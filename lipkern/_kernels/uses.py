@@ -1,0 +1,163 @@
+"""Per-sample gradients of one parameter, held as the factors of its uses.
+
+A use at T positions contributes ``left^T right`` to the parameter, seen as [groups, rows, columns].
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lipkern._base import memory
+from lipkern._kernels.layers import lengths
+
+Samples = slice | Tensor
+_CACHE_SHARES = 4  # unfolded inputs and formed gradients are made in this share of a chunk, to stay in cache
+
+
+class Use(NamedTuple):
+    """`factors(samples)` gives left [n, groups, T, rows] and right [n, groups, T, columns].
+
+    A convolution's columns run over taps and then channels, unlike its weight's.
+    An integer left [n, 1, T] stands for one-hot rows.
+    """
+
+    factors: Callable[[Samples], tuple[Tensor, Tensor]]
+    shape: tuple[int, int, int]  # groups, rows, columns
+    positions: int
+    is_lookup: bool = False
+    is_input_on_right: bool = False  # whether right is the same for every output
+
+
+def _inner(u: Tensor, v: Tensor) -> Tensor:
+    """[n, groups, T, S]: the inner products of rows."""
+    if not u.is_floating_point():
+        return _inner(v, u).mT if v.is_floating_point() else u[..., None] == v[..., None, :]
+    return u @ v.mT if v.is_floating_point() else u.gather(3, v[:, :, None].expand(-1, -1, u.shape[2], -1))
+
+
+def row_lengths(rows: Tensor) -> Tensor:
+    """As `lengths`, but rescaling only the rows that need it."""
+    found = rows.square().sum(-1).sqrt()
+    limits = torch.finfo(rows.dtype)
+    if rows.shape[-1] and (unsafe := ~((found > limits.tiny**0.4) & (found < limits.max**0.4))).any():
+        found[unsafe] = lengths(rows[unsafe])
+    return found
+
+
+class Gradients(NamedTuple):
+    """The gradients of N samples: those of the `uses`, plus `whole` [N, size] from any other use."""
+
+    samples: int
+    like: Tensor  # the parameter's shape and device, and the results' dtype
+    uses: list[Use]
+    whole: Tensor | None
+
+    def _steps(self, elements: int, among: Tensor | None = None) -> Iterator[Samples]:
+        step = memory.samples_per_chunk(_CACHE_SHARES * elements * self.like.itemsize, self.like.device)
+        if among is not None:
+            return iter(among.split(step) if len(among) else ())
+        return (slice(start, start + step) for start in range(0, self.samples, step))
+
+    def _factor_elements(self) -> int:
+        return sum(
+            use.positions * use.shape[0] * (use.shape[2] + (not use.is_lookup) * use.shape[1])
+            for use in self.uses
+        )
+
+    def _as_held(self, product: Tensor) -> Tensor:
+        """From [..., rows, columns] to the parameter's own order."""
+        if self.like.ndim < 3:
+            return product
+        return product.unflatten(-1, (-1, self.like.shape[1])).mT.flatten(-2)
+
+    def formed(
+        self, among: Tensor | None = None, *, any_order: bool = False
+    ) -> Iterator[tuple[Samples, Tensor]]:
+        """The gradients themselves, [n, size], for a few samples at a time."""
+        for some in self._steps(self.like.numel() + self._factor_elements(), among):
+            total = None if self.whole is None else self.whole[some]
+            for use in self.uses:
+                left, right = use.factors(some)
+                if use.is_lookup:
+                    part = right.new_zeros(len(right), *use.shape).scatter_add_(
+                        2, left[..., None].expand_as(right), right
+                    )
+                else:
+                    part = left.mT @ right
+                    part = part if any_order and self.whole is None else self._as_held(part)
+                total = part.flatten(1) if total is None else part.flatten(1).add_(total)
+            if total is None:
+                total = self.like.new_zeros(
+                    len(torch.empty(self.samples, 0, device=self.like.device)[some]), self.like.numel()
+                )
+            yield some, total
+
+    def _squares_by_pairs(self, some: Samples) -> Tensor:
+        """Squared norms as the sum over pairs of positions, or NaN where that sum has cancelled."""
+        factors = [use.factors(some) for use in self.uses]
+        square, own = self.like.new_zeros(len(factors[0][1]), dtype=torch.float64), []
+        for index, (left, right) in enumerate(factors):
+            for other, (other_left, other_right) in enumerate(factors[: index + 1]):
+                per_row = 3 * right.itemsize * other_right.shape[:3].numel()
+                step = memory.samples_per_chunk(per_row, right.device)
+                for start in range(0, right.shape[2], step):
+                    rows = slice(start, start + step)
+                    pairs = _inner(right[:, :, rows], other_right).mul_(_inner(left[:, :, rows], other_left))
+                    square += pairs.sum((1, 2, 3)) * (1 if other == index else 2)
+                    if other == index:
+                        own.append(pairs.diagonal(start, 2, 3).flatten(1).double())
+        terms, limits = torch.cat(own, 1), torch.finfo(self.like.dtype)
+        floor = torch.maximum(1000 * limits.eps * terms.sqrt().sum(1).square(), terms.sum(1) / 16)
+        return square.where((square >= floor) & (square > limits.tiny**0.8) & square.isfinite(), math.nan)
+
+    def norms(self) -> Tensor:
+        """[N], by whichever of the two forms costs less."""
+        norms, among = self.like.new_zeros(self.samples), None
+        if self.whole is None and not self.uses:
+            return norms
+        if self.whole is None and len({use.shape for use in self.uses}) == 1:
+            (_, rows, columns), positions = self.uses[0].shape, sum(use.positions for use in self.uses)
+            products = sum(use.positions for use in self.uses if not use.is_lookup)
+            if positions * (positions * columns + products * rows) < (products + 4) * rows * columns:
+                for some in self._steps(self._factor_elements()):
+                    norms[some] = self._squares_by_pairs(some).sqrt().to(norms.dtype)
+                (among,) = norms.isnan().nonzero(as_tuple=True)
+        for some, gradients in self.formed(among, any_order=True):
+            norms[some] = row_lengths(gradients)
+        return norms
+
+    def weighted_sum(self, weights: Tensor, kept: Tensor | None = None) -> Tensor:
+        """In the parameter's shape, over the samples listed in `kept`, or all."""
+        everyone: Samples = slice(None) if kept is None else kept
+        total = None if self.whole is None else weights[everyone] @ self.whole[everyone]
+        for use in self.uses:
+            # A large weight is best read once, so its samples go together.
+            for some in self._steps(max(1, self._factor_elements() // _CACHE_SHARES**3), kept):
+                left, right = use.factors(some)
+                scale = weights[some].view(-1, 1, 1, 1)
+                left, right = (
+                    (left, right * scale)
+                    if use.is_lookup or right.numel() < left.numel()
+                    else (left * scale, right)
+                )
+                if use.is_lookup:
+                    total = self.like.new_zeros(self.like.numel()) if total is None else total
+                    total.view(use.shape[1:]).index_add_(0, left.flatten(), right.flatten(0, 2))
+                    continue
+                left, right = (factor.transpose(0, 1).flatten(1, 2) for factor in (left, right))
+                part = self._as_held(left.mT @ right).flatten()
+                total = part if total is None else total.add_(part)
+        return self.like.new_zeros(self.like.shape) if total is None else total.view(self.like.shape)
+
+    def rank_one(self) -> tuple[Tensor, Tensor] | None:
+        """The input [N, columns] and signal [N, rows] of a weight that is used once, on one vector."""
+        if self.whole is not None or len(self.uses) != 1:
+            return None
+        (use,) = self.uses
+        if not use.is_input_on_right or use.positions != 1:
+            return None
+        signal, input = use.factors(slice(None))
+        return input.flatten(1), signal.flatten(1)

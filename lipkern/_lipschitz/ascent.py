@@ -1,0 +1,56 @@
+"""Projected ascent on the norm of the input Jacobian.
+
+For unit u and v that J stretches most, the norm is u . J v, and its gradient is the derivative of J^T u
+along v. That derivative is taken as a difference over the step's own length, which needs no second
+derivative of the model and sees the gates of a ReLU network that are about to flip.
+"""
+
+import math
+import time
+
+import torch
+from torch import Tensor
+
+from lipkern._lipschitz.domains import Region
+from lipkern._lipschitz.jacobians import DUAL
+from lipkern._paths import Path
+
+FIRST_STEPS = (0.2, 0.04, 0.008, 0.0015)  # each start is tried at all of these shares of the region's size
+_TOTAL_DECAY = 0.01
+
+
+def _aligned(vectors: Tensor, p: float) -> Tensor:
+    """For each row, the one of unit p-norm with the largest inner product."""
+    if p == 1:
+        return vectors.sign() * torch.zeros_like(vectors).scatter_(1, vectors.abs().argmax(1, True), 1)
+    return vectors.sign() if p == math.inf else (vectors / vectors.norm(dim=1, keepdim=True)).nan_to_num(0)
+
+
+def climb(exact: Path, region: Region, starts: Tensor, p: float, steps: int, deadline: float) -> Tensor:
+    """The best point of each walk. `exact` computes in float64."""
+    points = starts.repeat_interleave(len(FIRST_STEPS), 0)
+    count, dual, batch_of = len(points), DUAL[p], exact.subject.batch
+    widths, generator = (region.ends[1] - region.ends[0]).to(points.device), torch.Generator().manual_seed(0)
+    shares = widths.new_tensor(FIRST_STEPS).repeat(len(starts))[:, None]
+    best, records = points, exact.input_norms(batch_of(points), p, region.free)[0]
+    v = torch.randn(count, len(widths), dtype=torch.float64, generator=generator).to(widths) * (widths > 0)
+    for step in range(steps):
+        if time.monotonic() > deadline:
+            break
+        share, here = shares * _TOTAL_DECAY ** (step / steps), points.reshape(count, -1).double()
+        move = share * widths[widths > 0].min() * _aligned(v, 2) * math.sqrt(region.width) / 2
+        both = batch_of(torch.cat([here + move, here - move]).view(-1, *region.shape))
+        ahead, behind = exact.outputs(both).chunk(2)
+        ahead, behind = exact.input_gradients(both, _aligned(ahead - behind, dual).repeat(2, 1)).chunk(2)
+        pulled = _aligned((ahead + behind).nan_to_num(0) * (widths > 0), p)
+        v = pulled.where(pulled.any(1, keepdim=True), v)
+        points = region.nearest(
+            (here + share * region.stride((ahead - behind).nan_to_num(0))).view(points.shape)
+        )
+        norms = exact.input_norms(batch_of(points), p, region.free)[0]
+        is_better = norms > records
+        best, records = (
+            points.where(is_better.view(-1, *[1] * len(region.shape)), best),
+            norms.where(is_better, records),
+        )
+    return best

@@ -1,0 +1,57 @@
+"""A bound on a convolution's spectral norm, for every input size and any zero padding."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lipkern._base import memory
+
+_POINTS_PER_DEGREE = 8
+
+
+def _stride_one(kernel: Tensor, strides: Sequence[int]) -> Tensor:
+    """Moves each tap's index modulo the stride into the input channels."""
+    for axis, stride in enumerate(strides, 2):
+        taps = F.pad(kernel.movedim(axis, -1), (0, -kernel.shape[axis] % stride)).unflatten(-1, (-1, stride))
+        kernel = taps.movedim(-1, 2).flatten(1, 2).movedim(-1, axis)
+    return kernel
+
+
+def spectral_bound(kernel: Tensor, strides: Sequence[int], dilations: Sequence[int], groups: int) -> float:
+    """`kernel` is float64 [out, in / groups, *taps]. The transposed convolution has the same bound.
+
+    It is the largest norm of the kernel's transform on a grid of frequencies. Between them a
+    trigonometric polynomial falls from its peak no faster than a cosine of its degree.
+    """
+    kernel = _stride_one(
+        kernel, [stride // math.gcd(stride, dilation) for stride, dilation in zip(strides, dilations)]
+    )
+    sizes, unit = kernel.shape[2:], kernel.abs().max().item() or 1.0
+    points = [max(1, _POINTS_PER_DEGREE * (size - 1)) for size in sizes]
+    axes = [2 * math.pi * torch.arange(count, dtype=torch.float64) / count for count in points]
+    axes[0] = axes[0][: points[0] // 2 + 1]  # opposite frequencies give conjugate matrices
+    frequencies = torch.cartesian_prod(*axes).view(-1, len(sizes))
+    places = torch.cartesian_prod(*(torch.arange(size, dtype=torch.float64) for size in sizes)).view(
+        -1, len(sizes)
+    )
+    taps = (kernel / unit).flatten(2).permute(2, 0, 1).flatten(1)
+    largest = 0.0
+    for some in frequencies.split(memory.samples_per_chunk(64 * taps.shape[1], kernel.device)):
+        angles = some @ places.T
+        matrices = torch.complex(angles.cos() @ taps, angles.sin() @ taps).view(
+            -1, len(kernel) // groups, kernel.shape[1]
+        )
+        matrices = matrices if matrices.shape[1] <= matrices.shape[2] else matrices.mT
+        grams = matrices @ matrices.mH
+        # Showing that no matrix beats the record is several times cheaper than its eigenvalues.
+        beats = (
+            torch.linalg.cholesky_ex(largest * torch.eye(grams.shape[1], dtype=torch.float64) - grams).info
+            != 0
+        )
+        if beats.any():
+            largest = max(largest, torch.linalg.eigvalsh(grams[beats])[:, -1].max().item())
+    between = math.prod(math.cos(math.pi * (size - 1) / (2 * count)) for size, count in zip(sizes, points))
+    return unit * math.sqrt(largest) / between

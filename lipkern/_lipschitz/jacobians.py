@@ -1,0 +1,65 @@
+"""Norms of input Jacobians."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lipkern import _paths as paths
+from lipkern._base import memory
+from lipkern._base.data import Batch, arrays_in, as_tensor, checked_chunk_size
+from lipkern._base.errors import one_of
+from lipkern._capture.rules import Selector
+from lipkern._capture.subject import Subject
+
+DUAL = {1: math.inf, 2: 2, math.inf: 1}  # the exponent of each p-norm's dual
+
+
+def checked_p(p: Any) -> float:
+    one_of("p", p, DUAL)
+    return float(p)
+
+
+def require_differentiable(batch: Batch) -> None:
+    tensors = [as_tensor(array[:0]) for array in arrays_in(batch.x) if array.ndim]
+    if not any(tensor.is_floating_point() and math.prod(tensor.shape[1:]) for tensor in tensors):
+        came = ", ".join(f"{tensor.dtype} samples of shape {tuple(tensor.shape[1:])}" for tensor in tensors)
+        raise TypeError(f"{batch.name} must hold floating-point values to differentiate by, got {came}")
+
+
+def jacobian_norms(
+    model: nn.Module,
+    x: Any,
+    *,
+    p: float = 2,
+    dtype: torch.dtype | None = None,
+    output: Selector | None = None,
+    chunk_size: int | None = None,
+) -> Tensor:
+    """The operator norm of each sample's input Jacobian, as a tensor [N].
+
+    Args:
+        x: N samples. Where it holds several floating-point tensors, the input is all of them.
+        p: 1, 2 or ``math.inf``: the norm on inputs and outputs alike, both flattened.
+        dtype: `torch.float64` computes in double precision, whatever the model's dtype.
+        output: Picks the tensor of interest from the model's raw output.
+        chunk_size: Samples at a time. The default bounds memory by itself.
+
+    >>> jacobian_norms(nn.Tanh(), torch.zeros(2, 1))
+    tensor([1., 1.])
+    """
+    subject, p, chunk_size = Subject(model, dtype), checked_p(p), checked_chunk_size(chunk_size)
+    batch = subject.batch(x)
+    require_differentiable(batch)
+    path = paths.choose_deterministic(subject, batch, output)
+    step = chunk_size or path.default_chunk(batch)
+    memory.require_room(
+        "the norms", [batch.size], subject.result_dtype, subject.device, "Pass fewer samples."
+    )
+    if 0 < batch.size <= step:
+        return path.input_norms(batch, p)[0]
+    norms = torch.empty(batch.size, dtype=subject.result_dtype, device=subject.device)
+    for place, chunk in batch.chunks(step):
+        norms[place] = path.input_norms(chunk, p)[0]
+    return norms

@@ -1,0 +1,213 @@
+"""Lower bounds: the largest Jacobian norm that a search finds."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lipkern import _paths as paths
+from lipkern._base import arithmetic
+from lipkern._base.data import Batch, checked_chunk_size
+from lipkern._base.distributed import Team
+from lipkern._base.errors import UnsupportedModel, whole_number
+from lipkern._capture.rules import Selector
+from lipkern._capture.subject import Subject
+from lipkern._lipschitz import ascent, witness
+from lipkern._lipschitz.domains import Region, region_of
+from lipkern._lipschitz.jacobians import checked_p, require_differentiable
+from lipkern._paths import Path
+
+_SAMPLES, _ASCENT_STEPS, _STARTS = 6000, 60, 8
+_LONGEST_TIMED_CHUNK = 512
+
+
+@dataclasses.dataclass(frozen=True)
+class LowerBound:
+    """`value` is the norm of the Jacobian at `point`, in float64. With no points they are 0 and None."""
+
+    value: float
+    point: Tensor | None
+
+    def __float__(self) -> float:
+        return self.value
+
+
+def _leaders(norms: Tensor, points: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The `count` largest norms with their points. A NaN leads, and ties keep their order."""
+    keys = norms.nan_to_num(math.inf, math.inf)
+    (near,) = (keys >= keys.topk(min(count, len(keys))).values[-1]).nonzero(as_tuple=True)
+    chosen = near[norms[near].sort(descending=True, stable=True).indices[:count]]
+    return norms[chosen], points[chosen]
+
+
+def _growing(chunks: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Chunks that start at one sample and double, since a slow model cannot be stopped inside one."""
+    size = 1
+    for chunk in chunks:
+        while len(chunk):
+            yield chunk[:size]
+            chunk, size = chunk[size:], min(2 * size, _LONGEST_TIMED_CHUNK)
+
+
+def _off_kinks(chunks: Iterable[Tensor], region: Region | None) -> Iterator[Tensor]:
+    """The points, each moved slightly at random."""
+    generator = torch.Generator().manual_seed(0)
+    for points in chunks:
+        size = points.abs().reshape(len(points), -1).amax(1).view(-1, *[1] * (points.ndim - 1))
+        reach = size.where(size > 0, 1) * max(1e-5, 4 * torch.finfo(points.dtype).eps)
+        moved = points + reach * torch.randn(points.shape, generator=generator).to(points)
+        yield region.nearest(moved) if region else moved
+
+
+@dataclasses.dataclass
+class Search:
+    """`batch` holds the points of a domain that is no region. It stops early at the `deadline`."""
+
+    path: Path
+    region: Region | None
+    batch: Batch
+    p: float
+    chunk_size: int | None
+    samples: int = _SAMPLES
+    ascent_steps: int = _ASCENT_STEPS
+    seed: int = 0
+    deadline: float = math.inf
+    team: Team = dataclasses.field(default_factory=lambda: Team(None))
+
+    def __post_init__(self) -> None:
+        self.exact, self.free = self.path.in_float64(), self.region.free if self.region else None
+
+    def _own_points(self) -> Iterator[Tensor]:
+        step = self.chunk_size or self.path.default_chunk(self.batch)
+        if self.deadline < math.inf and not self.path.is_true_derivative:
+            return _growing(self._chunks(min(step, _LONGEST_TIMED_CHUNK)))
+        return self._chunks(step)
+
+    def _chunks(self, step: int) -> Iterator[Tensor]:
+        if self.region is None:
+            return (chunk.inputs() for _, chunk in self.batch.chunks(step))
+        blocks = self.region.points(self.samples, self.seed)
+        shares = (block.tensor_split(self.team.size)[self.team.rank] for block in blocks)
+        return (chunk for share in shares if len(share) for chunk in share.split(step))
+
+    def _best(self, path: Path, chunks: Iterable[Tensor], count: int) -> tuple[Tensor, Tensor] | None:
+        best: tuple[Tensor, Tensor] | None = None
+        for points in chunks:
+            norms, largest, where = path.input_norms(path.subject.batch(points), self.p, self.free)
+            own = (largest[None], points[where[None]]) if count == 1 else _leaders(norms, points, count)
+            best = (
+                own
+                if best is None
+                else _leaders(torch.cat([best[0], own[0]]), torch.cat([best[1], own[1]]), count)
+            )
+            if time.monotonic() > self.deadline:
+                break
+        return best
+
+    def _confirmed(self, path: Path, chunks: Callable[[], Iterable[Tensor]]) -> LowerBound:
+        for points in (chunks(), _off_kinks(chunks(), self.region)):
+            if (best := self._best(path, points, 1)) is None:
+                return LowerBound(0.0, None)
+            found = witness.examine(self.exact, point := best[1][0], self.p, self.free)
+            if found.is_confirmed:
+                break
+        if not found.is_confirmed and not path.is_true_derivative:
+            raise UnsupportedModel(
+                f"autograd gives a slope of {found.value:.6g} where a difference quotient gives "
+                f"{found.quotient:.6g}, so the backward pass is not the model's derivative. "
+                "Remove the detach, gradient hook or custom backward pass."
+            )
+        return LowerBound(found.value, point)
+
+    def confirmed(self, points: Tensor) -> LowerBound:
+        """The best of a few points."""
+        return self._confirmed(self.exact, lambda: [points])
+
+    def _climbed(self, region: Region) -> LowerBound:
+        count, device = _STARTS if self.path.is_true_derivative else 1, self.path.subject.device
+        with self.team.together():
+            own = self._best(self.path, self._own_points(), count)
+        norms, points = (torch.cat(part).to(device) for part in zip(*filter(None, self.team.gather(own))))
+        starts = _leaders(norms, points, count)[1]
+        with self.team.together(), arithmetic.plain_values(device):
+            return self.confirmed(
+                ascent.climb(self.exact, region, starts, self.p, self.ascent_steps, self.deadline)
+            )
+
+    def run(self) -> LowerBound:
+        if self.region and self.region.is_point:
+            return LowerBound(0.0, self.region.low)
+        if self.region and self.ascent_steps:
+            own = self._climbed(self.region)
+        else:
+            with self.team.together():
+                own = self._confirmed(self.path, self._own_points)
+        bounds = [bound for bound in self.team.gather((own.value, own.point)) if bound[1] is not None]
+        if not bounds:
+            return own
+        value, point = max(bounds, key=lambda bound: (math.isnan(bound[0]), bound[0]))
+        return LowerBound(value, point.to(self.path.subject.device))
+
+
+def domain_batch(subject: Subject, domain: Any, region: Region | None) -> Batch:
+    return (
+        subject.batch(region.low[None], name="domain") if region else points_batch(subject, domain, "domain")
+    )
+
+
+def points_batch(subject: Subject, domain: Any, name: str) -> Batch:
+    if not hasattr(domain, "__array__") and not isinstance(domain, torch.utils.data.DataLoader):
+        others = "" if name == "x" else ", a Box or a Ball"
+        raise TypeError(f"{name} must be a tensor of points{others}, got {type(domain).__name__}")
+    batch = subject.batch(domain, name=name)
+    require_differentiable(batch)
+    return batch
+
+
+def lipschitz_lower(
+    model: nn.Module,
+    domain: Any,
+    *,
+    p: float = 2,
+    samples: int = _SAMPLES,
+    ascent_steps: int = _ASCENT_STEPS,
+    seed: int = 0,
+    dtype: torch.dtype | None = None,
+    output: Selector | None = None,
+    chunk_size: int | None = None,
+    group: Any = None,
+) -> LowerBound:
+    """A lower bound on the model's Lipschitz constant: the largest Jacobian norm that a search finds.
+
+    The winner is evaluated again in float64 and confirmed by a difference quotient.
+
+    Args:
+        domain: A `Box` or `Ball` to sample uniformly, or a tensor of points [N, ...], which are all used.
+        p: 1, 2 or ``math.inf``: the norm on inputs and outputs alike.
+        samples, seed: How many points to draw from it, and from which stream.
+        ascent_steps: Steps of projected ascent from the best samples of a box or ball. 0 is plain sampling.
+        output: Picks the tensor of interest from the model's raw output.
+        chunk_size: Samples at a time. The default bounds memory by itself.
+        dtype: `torch.float64` searches in double precision, whatever the model's dtype.
+        group: A process group. Ranks share out a box's samples, or each passes its own points.
+
+    Returns:
+        `.value`, a float, and `.point`, the sample that attains it.
+
+    >>> from lipkern import Box
+    >>> round(lipschitz_lower(nn.Tanh(), Box(-1, 1, shape=1)).value, 4)
+    1.0
+    """
+    team = Team(group)
+    with team.together() as facts:
+        subject, p, chunk_size = Subject(model, dtype), checked_p(p), checked_chunk_size(chunk_size)
+        samples, seed = whole_number("samples", samples, 1), whole_number("seed", seed, -(2**63))
+        ascent_steps, region = whole_number("ascent_steps", ascent_steps, 0), region_of(domain, subject)
+        batch = domain_batch(subject, domain, region)
+        path = paths.choose_deterministic(subject, batch, output)
+        facts |= team.describe(subject) | {"p": p, "the search": region and (samples, ascent_steps, seed)}
+    return Search(path, region, batch, p, chunk_size, samples, ascent_steps, seed, team=team).run()

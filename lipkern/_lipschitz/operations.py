@@ -1,0 +1,275 @@
+"""A rule for each torch call that an upper bound can pass through.
+
+A rule takes the finished `Call` and its function's own arguments, in which each tensor that depends on
+the input has become a `Seen`. It returns the result's node, or a list for several results.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lipkern._capture.recorder import Declined, call_name, per_axis, spellings
+from lipkern._lipschitz import curves, nodes
+from lipkern._lipschitz.nodes import Node
+
+
+@dataclasses.dataclass
+class Seen:
+    node: Node
+    shape: torch.Size
+
+
+class Call(NamedTuple):
+    func: Any
+    args: Any
+    kwargs: dict[str, Any]
+    result: Any
+    parameter_of: Callable[[Tensor], str | None]
+
+    def again(self, replace: Callable[[Seen], Tensor]) -> Any:
+        """The same call on other tensors."""
+        args, kwargs = map_seen(replace, (self.args, self.kwargs))
+        return self.func(*args, **kwargs)
+
+    def filled(self, seen: Seen, value: float) -> Tensor:
+        like = self.result if isinstance(self.result, Tensor) else self.result[0]
+        return torch.full(seen.shape, value, dtype=torch.float64, device=like.device)
+
+    def constant(self, value: Any) -> Tensor:
+        if isinstance(value, Seen):
+            raise Declined(f"{call_name(self.func)} combines two tensors that depend on the input")
+        tensor = torch.as_tensor(value, dtype=torch.float64).detach().to("cpu", copy=True)
+        if not tensor.isfinite().all():
+            raise ValueError(f"model must have finite weights, got NaN or infinity in {call_name(self.func)}")
+        return tensor
+
+    def varying(self, value: Any) -> Seen:
+        if not isinstance(value, Seen):
+            raise Declined(f"{call_name(self.func)} takes the input's values in place of a setting")
+        return value
+
+
+def map_seen(function: Callable[[Seen], Any], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: map_seen(function, item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map_seen(function, item) for item in value)
+    return function(value) if isinstance(value, Seen) else value
+
+
+Rule = Callable[..., Node | list[Node]]
+RULES: dict[Any, Rule] = {}
+
+
+def rule(*funcs: Any) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(funcs, function))
+        return function
+
+    return register
+
+
+@rule(*spellings("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"))
+@rule(*spellings("contiguous", "clone", "detach", "to", "type_as", "float", "double"))
+def _same_elements(call: Call, input: Seen, *args: Any, **kwargs: Any) -> Node:
+    kinds = {value for value in (*args, *kwargs.values()) if isinstance(value, torch.dtype)}
+    if not kinds <= ({torch.float32, torch.float64} if call.func is Tensor.to else set()):
+        raise Declined(f"{call_name(call.func)} rounds to {kinds.pop()}, which is a jump")
+    return call.varying(input).node
+
+
+@rule(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
+def _dropout(call: Call, input: Seen, p: float = 0.5, training: bool = True, inplace: bool = False) -> Node:
+    if training and p:
+        raise Declined("dropout is in training mode, so call model.eval()")
+    return input.node
+
+
+@rule(*spellings("permute", "transpose", "t", "swapaxes", "movedim", "flip", "roll", "narrow", "select"))
+@rule(
+    *spellings(
+        "expand", "repeat", "tile", "repeat_interleave", "index_select", "pixel_shuffle", "pixel_unshuffle"
+    )
+)
+@rule(*spellings("cat", "concat", "concatenate", "stack", "hstack", "split", "chunk", "unbind"))
+@rule(Tensor.__getitem__, Tensor.T.__get__, Tensor.mT.__get__)  # type: ignore[attr-defined]
+def _rearrange(call: Call, *args: Any, **kwargs: Any) -> Any:
+    """Any call that only copies elements shows which ones when it is given their indices."""
+    sources: list[Node] = []
+
+    def indices(seen: Seen) -> Tensor:
+        start = 1 + sum(node.size for node in sources)
+        sources.append(seen.node)
+        return call.filled(seen, start) + torch.arange(seen.node.size).view(seen.shape).to(
+            call.filled(seen, 0)
+        )
+
+    def gathered(marked: Tensor, filler: Tensor) -> Node:
+        filler = call.constant(filler.flatten())
+        return nodes.Gathered(
+            tuple(sources), len(filler), (marked.flatten().cpu() - filler).round().long(), filler
+        )
+
+    marked, fillers = call.again(indices), call.again(lambda seen: call.filled(seen, 0))
+    return gathered(marked, fillers) if isinstance(marked, Tensor) else [*map(gathered, marked, fillers)]
+
+
+@rule(F.pad)
+def _pad(call: Call, input: Seen, pad: Any, mode: str = "constant", value: Any = None) -> Node:
+    node: Any = _rearrange(call)
+    if mode == "circular" and min(pad) >= 0:
+        node.wraps = tuple(before + after for before, after in zip(pad[::2], pad[1::2]))[::-1]
+    return node
+
+
+def _spread(call: Call, seen: Seen) -> Node:
+    """Broadcast to the result's shape."""
+    if seen.node.size == call.result.numel():
+        return seen.node
+    index = torch.arange(1, seen.node.size + 1).view(seen.shape).expand(call.result.shape).flatten()
+    return nodes.Gathered((seen.node,), len(index), index, torch.zeros(len(index), dtype=torch.float64))
+
+
+def affine(call: Call, node: Node, factor: Any = 1.0, shift: Any = 0.0) -> Node:
+    factor, shift = (call.constant(value).expand(call.result.shape) for value in (factor, shift))
+    return nodes.Affine((node,), node.size, factor, shift)
+
+
+def _combination(call: Call, one: Any, other: Any, weight: float) -> Node:
+    """``one + weight other``."""
+    if not isinstance(other, Seen):
+        return affine(call, _spread(call, one), shift=weight * call.constant(other))
+    if not isinstance(one, Seen):
+        return affine(call, _spread(call, other), weight, one)
+    second = _spread(call, other) if weight == 1 else affine(call, _spread(call, other), weight)
+    return nodes.Sum((_spread(call, one), second), second.size)
+
+
+rule(*spellings("add"))(lambda call, input, other, *, alpha=1: _combination(call, input, other, alpha))
+rule(*spellings("sub", "subtract"))(
+    lambda call, input, other, *, alpha=1: _combination(call, input, other, -alpha)
+)
+rule(Tensor.__rsub__)(lambda call, input, other: _combination(call, other, input, -1))
+rule(*spellings("neg"))(lambda call, input: affine(call, input.node, -1.0))
+
+
+@rule(*spellings("mul", "multiply"))
+def _multiply(call: Call, input: Any, other: Any) -> Node:
+    seen, factor = (input, other) if isinstance(input, Seen) else (other, input)
+    return affine(call, _spread(call, seen), factor)
+
+
+@rule(*spellings("div", "divide", "true_divide"))
+def _divide(call: Call, input: Any, other: Any) -> Node:
+    return affine(call, _spread(call, call.varying(input)), 1 / call.constant(other))
+
+
+def _activation(describe: Callable[..., curves.Curve], *names: str) -> None:
+    @rule(*spellings(*names))
+    def activate(call: Call, input: Seen, *args: Any, inplace: bool = False, **kwargs: Any) -> Node:
+        if any(isinstance(value, Seen | Tensor) for value in (*args, *kwargs.values())):
+            raise Declined(f"{names[0]} has a tensor among its settings")
+        return nodes.Activated((input.node,), input.node.size, describe(*args, **kwargs))
+
+
+def _clamp(min: float | None = None, max: float | None = None) -> curves.Curve:
+    return curves.clamp(-math.inf if min is None else min, math.inf if max is None else max)
+
+
+_activation(lambda: curves.RELU, "relu")
+_activation(lambda negative_slope=0.01: curves.leaky_relu(negative_slope), "leaky_relu")
+_activation(lambda: curves.ABS, "abs")
+_activation(lambda alpha=1.0: curves.elu(alpha), "elu")
+_activation(lambda alpha=1.0: curves.elu(alpha, rate=1 / alpha), "celu")
+_activation(lambda: curves.SELU, "selu")
+_activation(lambda: curves.TANH, "tanh")
+_activation(lambda: curves.SIGMOID, "sigmoid")
+_activation(curves.softplus, "softplus")
+_activation(lambda approximate="none": curves.GELUS[approximate], "gelu")
+_activation(lambda: curves.SILU, "silu")
+_activation(lambda: curves.MISH, "mish")
+_activation(lambda: curves.HARDSWISH, "hardswish")
+_activation(lambda: curves.HARDSIGMOID, "hardsigmoid")
+_activation(lambda min_val=-1.0, max_val=1.0: curves.clamp(min_val, max_val), "hardtanh")
+_activation(lambda: curves.clamp(0, 6), "relu6")
+_activation(_clamp, "clamp", "clip")
+_activation(lambda: curves.SIN, "sin")
+_activation(lambda: curves.COS, "cos")
+
+
+@rule(*spellings("prelu"))
+def _prelu(call: Call, input: Seen, weight: Tensor) -> Node:
+    slopes = call.constant(weight).view(-1, *[1] * (len(input.shape) - 2)).expand(input.shape).flatten()
+    return nodes.Activated((input.node,), input.node.size, curves.leaky_relu(slopes))
+
+
+def positive_gain(operation: Callable[[Tensor], Tensor], ones: Tensor, p: float) -> float:
+    """Of a linear map with no negative entry, from its largest row sum and column sum."""
+    with torch.inference_mode(False), torch.enable_grad():
+        rows = operation(leaf := ones.clone().requires_grad_())
+        row, column = rows.max().item(), torch.autograd.grad(rows.sum(), leaf)[0].max().item()
+    return column ** (1 / p) * row ** (1 - 1 / p)
+
+
+@rule(
+    *spellings("mean", "sum"),
+    *(getattr(F, f"{kind}avg_pool{d}d") for kind in ("", "adaptive_") for d in "123"),
+)
+def _average(call: Call, input: Seen, *args: Any, dtype: Any = None, **kwargs: Any) -> Node:
+    if dtype is not None or min([kwargs.get("divisor_override") or 1, *(size or 1 for size in args[5:])]) < 0:
+        raise Declined(f"{call_name(call.func)} has a dtype or a negative divisor")
+    gain = functools.partial(positive_gain, lambda x: call.again(lambda _: x), call.filled(input, 1))
+    return nodes.Opaque((input.node,), call.result.numel(), functools.cache(gain))
+
+
+@rule(F.interpolate)
+def _interpolate(
+    call: Call, input: Seen, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **_: Any
+) -> Any:
+    if mode not in ("nearest", "nearest-exact", "linear", "bilinear", "trilinear", "area"):
+        raise Declined(f"interpolate in mode {mode!r} has negative weights")
+    return _average(call, input)
+
+
+def _max_pool(
+    axes: int,
+    call: Call,
+    input: Seen,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    *_: Any,
+    **__: Any,
+) -> Node:
+    settings = zip(*(per_axis(setting, axes) for setting in (kernel_size, stride or kernel_size, dilation)))
+    sharing = math.prod(math.ceil(size * math.gcd(step, gap) / step) for size, step, gap in settings)
+    return nodes.Opaque((input.node,), call.result.numel(), lambda p: sharing ** (1 / p))
+
+
+for _axes in (1, 2, 3):
+    rule(*spellings(f"max_pool{_axes}d"))(functools.partial(_max_pool, _axes))
+
+
+@rule(*spellings("amax", "amin"))
+def _extreme(call: Call, input: Seen, dim: Any = (), keepdim: bool = False) -> Node:
+    return nodes.Opaque((input.node,), call.result.numel(), lambda p: 1.0)
+
+
+@rule(*spellings("softmax"))
+def _softmax(call: Call, input: Seen, dim: Any = None, _stacklevel: Any = 3, dtype: Any = None) -> Node:
+    return nodes.Opaque((input.node,), input.node.size, lambda p: 0.5)
+
+
+@rule(*spellings("log_softmax"))
+def _log_softmax(call: Call, input: Seen, dim: Any = None, _stacklevel: Any = 3, dtype: Any = None) -> Node:
+    """Its Jacobian is I - 1 s^T, for probabilities s."""
+    classes = max(input.shape) if dim is None else input.shape[dim]
+    gains = {1: max(1, classes - 1), 2: math.sqrt(classes), math.inf: 2}
+    return nodes.Opaque((input.node,), input.node.size, gains.__getitem__)

@@ -1,0 +1,115 @@
+"""Certified robustness of a classifier."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lipkern import _paths as paths
+from lipkern._base import arithmetic
+from lipkern._base.data import arrays_in, call_model, checked_chunk_size, map_arrays
+from lipkern._capture.rules import Selector
+from lipkern._capture.subject import Subject
+from lipkern._lipschitz import nodes
+from lipkern._lipschitz.graph import record_graph
+from lipkern._lipschitz.jacobians import DUAL, checked_p
+from lipkern._lipschitz.lower import points_batch
+from lipkern._lipschitz.methods import ROUNDING, Bounds
+from lipkern._lipschitz.recursion import Recursion
+
+
+class _Unpacking(nn.Module):
+    """A model that is called with a tuple or a mapping, as a function of the one tensor in it."""
+
+    def __init__(self, model: nn.Module, arguments: Any) -> None:
+        super().__init__()
+        self.model, self.arguments = model, arguments
+
+    def forward(self, x: Tensor) -> Any:
+        return call_model(self.model, map_arrays(lambda _: x, self.arguments))
+
+
+def _pair_constants(bounds: Bounds) -> Tensor:
+    """[classes, classes]: a bound on the constant of each difference of two logits."""
+    last, p, constants = bounds.last, bounds.p, bounds.constants(bounds.closed_form)
+    pairs = torch.full((last.size, last.size), 2 ** (1 - 1 / p) * constants[last], dtype=torch.float64)
+    if isinstance(last, nodes.Linear):
+        unit = last.weight.abs().max().item() or 1.0
+        rows = last.weight / unit
+        differences = torch.cdist(rows, rows, DUAL[p], compute_mode="donot_use_mm_for_euclid_dist")
+        pairs = pairs.fmin(unit * constants[last.inputs[0]] * differences)
+    if last in bounds.starts:
+        chain = bounds.chain(last)
+        gram, log_scale, inputs = Recursion(chain.weights, chain.global_slopes()).enclose()
+        own = gram.diagonal() * (1 + 1e-12)  # the difference below may cancel
+        squares = (own[:, None] + own - 2 * gram).clamp(min=0) * (inputs if p == math.inf else 1)
+        pairs = pairs.fmin(constants[bounds.starts[last]] * ((squares.log() + log_scale) / 2).exp())
+    return pairs * ROUNDING
+
+
+def _checked_labels(y: Any, classes: int) -> Tensor:
+    if not isinstance(y, Tensor) or y.numel() != len(y):
+        raise ValueError(
+            f"y must hold one class for each sample, got {tuple(y.shape) if isinstance(y, Tensor) else y!r}"
+        )
+    labels, least = y.flatten().double(), -1 if classes == 1 else 0
+    if (bad := (labels != labels.round()) | (labels < least) | (labels >= max(2, classes))).any():
+        raise ValueError(
+            f"y must hold whole numbers in [0, {max(2, classes)}), got {labels[bad][0].item():g}"
+        )
+    return labels.clamp(min=0)
+
+
+def certified_radius(
+    model: nn.Module,
+    x: Any,
+    y: Any = None,
+    *,
+    p: float = 2,
+    output: Selector | None = None,
+    chunk_size: int | None = None,
+) -> Tensor:
+    """For each sample, a distance within which no change alters its class: a float64 tensor [N].
+
+    The outputs are logits, and a single one is a binary logit. Each pair of classes has its own bound.
+
+    Args:
+        y: Classes [N]. The radius is 0 where the model's class is another.
+        p: 1, 2 or ``math.inf``: the norm of the change.
+
+    >>> model = nn.Linear(1, 1, bias=False)
+    >>> certified_radius(model, torch.tensor([[2.0], [-0.5]]))
+    tensor([2.0000, 0.5000], dtype=torch.float64)
+    """
+    if isinstance(x, Mapping | list | tuple) and len(arrays := arrays_in(x)) == 1:
+        model, x = _Unpacking(model, x), arrays[0]
+    subject, p, chunk_size = Subject(model), checked_p(p), checked_chunk_size(chunk_size)
+    shape, wide = points_batch(subject, x, "x").sample_shape() or (), subject.in_float64()
+    batch, bounds = wide.batch(x, y), Bounds(record_graph(subject, shape, output, "x"), p, None)
+    classes, path = bounds.last.size, paths.choose(subject, subject.batch(x), output).in_float64()
+    labels = None if y is None else _checked_labels(batch.targets(), classes)
+    radii = torch.empty(batch.size, dtype=torch.float64, device=subject.device)
+    with arithmetic.plain_values(subject.device):
+        pairs = (
+            torch.full((2, 2), bounds.fast(), dtype=torch.float64)
+            if classes == 1
+            else _pair_constants(bounds)
+        ).to(radii)
+        for place, chunk in batch.chunks(chunk_size or path.default_chunk(batch)):
+            given, seen = chunk.inputs(), subject.batch(chunk.x).inputs()
+            logits = path.outputs(wide.batch(seen))
+            logits = torch.cat([torch.zeros_like(logits), logits], 1) if classes == 1 else logits
+            top, chosen = logits.max(1, keepdim=True)
+            margins = top - logits
+            radius = (
+                (margins / pairs[chosen[:, 0]]).where(margins != 0, 0).scatter(1, chosen, math.inf).amin(1)
+            )
+            radius = radius if labels is None else radius.where(chosen[:, 0] == labels[place], 0)
+            # The model sees its data in its own dtype, and that rounding uses up some of the radius.
+            rounding = torch.linalg.vector_norm((given - seen).reshape(len(top), -1), p, 1)
+            radii[place] = (
+                (radius - rounding).clamp(min=0).where(rounding.isfinite() & top[:, 0].isfinite(), math.nan)
+            )
+    return radii

@@ -1,0 +1,137 @@
+"""Upper bounds on a dense chain, given a range of slopes for each neuron.
+
+The recursion carries a matrix G with J J^T <= G for every Jacobian J so far. For a layer whose slopes
+have centres C and radii R, nonzero on the neurons U, and any diagonal S > G[U, U]:
+
+    P = C (G + G[:, U] (S - G[U, U])^-1 G[U, :]) C + R S R,      G <- W P W^T.
+
+No sign of the slopes is assumed. The closed form for S is ECLipsE-Fast where slopes lie in [0, 1], and
+the best S gives LipSDP-Neuron.
+"""
+
+import math
+import time
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lipkern._lipschitz.curves import Range
+
+OPTIMISED_STEPS = 200
+_FIRST_RATE, _LAST_RATE, _BETAS = 0.3, 0.01, (0.8, 0.99)
+_LEAST_RHO = -14.0
+
+
+class Enclosure(NamedTuple):
+    """J J^T <= e^log_scale gram, for every Jacobian J of a chain with this many inputs."""
+
+    gram: Tensor
+    log_scale: Tensor
+    inputs: int
+
+    def log_norm(self, p: float) -> Tensor:
+        if p == 2:
+            square = torch.linalg.eigvalsh(self.gram)[-1]
+        else:
+            square = self.gram.abs().sum() if p == 1 else self.inputs * self.gram.diagonal().max()
+        return (square.log() + self.log_scale) / 2
+
+
+def _unit(tensor: Tensor) -> float:
+    return tensor.detach().abs().max().item() or 1.0
+
+
+def _through_bend(gram: Tensor, slopes: Range, choice: Tensor | None) -> Tensor:
+    """`choice` holds log d for each neuron and then the shift of rho; None is the closed form."""
+    centre, radius = (slopes[0] + slopes[1]) / 2, (slopes[1] - slopes[0]) / 2
+    (uncertain,) = ((radius > 0) & (gram.diagonal() > 0)).nonzero(as_tuple=True)
+    if not len(uncertain):
+        return centre[:, None] * gram * centre
+    rows = gram[uncertain]
+    corner, counted = rows[:, uncertain], radius > 0
+    rho = (centre[counted].abs().sum() / radius.sum()).clamp(1e-6, 1e6).log()
+    if choice is None:
+        diagonal = torch.linalg.eigvalsh(corner)[-1].expand(len(corner))
+    else:
+        shrink, rho = (-choice[uncertain] / 2).exp(), (rho + choice[-1]).clamp(min=_LEAST_RHO)
+        diagonal = torch.linalg.eigvalsh(shrink[:, None] * corner * shrink)[-1] / shrink**2
+    diagonal = diagonal * (1 + rho.exp())
+    # The factorisation succeeds only if S is feasible, so it is also the proof.
+    solved = torch.linalg.solve_triangular(torch.linalg.cholesky(diagonal.diag() - corner), rows, upper=False)
+    spread = torch.zeros_like(centre).index_add(0, uncertain, radius[uncertain] ** 2 * diagonal)
+    return centre[:, None] * (gram + solved.T @ solved) * centre + spread.diag()
+
+
+class Recursion:
+    def __init__(self, weights: list[Tensor], slopes: list[Range]) -> None:
+        # Scales are carried as logarithms, so that neither depth nor tiny weights leave the range.
+        units = [*map(_unit, weights)], [_unit(torch.stack(pair)) for pair in slopes]
+        first, *self._weights = (weight / unit for weight, unit in zip(weights, units[0]))
+        self._slopes = [(low / unit, high / unit) for (low, high), unit in zip(slopes, units[1])]
+        self._start = Enclosure(
+            first @ first.T, first.new_tensor(2 * sum(map(math.log, units[0] + units[1]))), first.shape[1]
+        )
+
+    def enclose(self, choices: list[Tensor] | None = None) -> Enclosure:
+        gram, log_scale, inputs = self._start
+        for index, (weight, slopes) in enumerate(zip(self._weights, self._slopes)):
+            unit = _unit(gram)
+            gram = weight @ _through_bend(gram / unit, slopes, choices[index] if choices else None) @ weight.T
+            log_scale = log_scale + math.log(unit)
+        return Enclosure(gram, log_scale, inputs)
+
+    def closed_form(self, p: float) -> float:
+        return self.enclose().log_norm(p).exp().item()
+
+    def optimised(self, p: float, steps: int = OPTIMISED_STEPS, deadline: float = math.inf) -> float:
+        """Adam on every layer's S at once. Every iterate is a bound, and the best is returned."""
+        with torch.inference_mode(False), torch.enable_grad():
+            choices = [
+                torch.zeros(len(low) + 1, dtype=torch.float64, requires_grad=True) for low, _ in self._slopes
+            ]
+            best, optimiser, took = math.inf, _Adam(choices), 0.0
+            for step in range(steps):
+                if (start := time.monotonic()) + took > deadline:
+                    break
+                try:
+                    value = self.enclose(choices).log_norm(p)
+                except torch.linalg.LinAlgError:  # rounding has hidden this S's feasibility
+                    break
+                if not value.isnan():
+                    best = min(best, value.exp().item())
+                if not (value.requires_grad and value.isfinite()):
+                    break
+                gradients = torch.autograd.grad(value, choices, materialize_grads=True)
+                optimiser.step(gradients, _FIRST_RATE * (_LAST_RATE / _FIRST_RATE) ** (step / steps))
+                took = time.monotonic() - start
+        return best
+
+
+class _Adam:
+    """torch.optim loads the compiler on first use, which would eat seconds of a time limit."""
+
+    def __init__(self, values: list[Tensor]) -> None:
+        self.values, self.count = values, 0
+        self.moments = [value.new_zeros(2, len(value)) for value in values]
+
+    def step(self, gradients: tuple[Tensor, ...], rate: float) -> None:
+        self.count += 1
+        betas = torch.tensor(_BETAS, dtype=torch.float64)[:, None]
+        for value, moments, gradient in zip(self.values, self.moments, gradients):
+            mean, square = moments.lerp_(torch.stack([gradient, gradient**2]), 1 - betas) / (
+                1 - betas**self.count
+            )
+            value.data -= rate * mean / (square.sqrt() + 1e-12)
+
+
+def interval_jacobian(weights: list[Tensor], slopes: list[Range]) -> Tensor:
+    """Bounds the magnitude of each entry of every Jacobian."""
+    centre, radius = weights[0], torch.zeros_like(weights[0])
+    for weight, (low, high) in zip(weights[1:], slopes):
+        middle, half = ((low + high) / 2)[:, None], ((high - low) / 2)[:, None]
+        centre, radius = (
+            weight @ (middle * centre),
+            weight.abs() @ ((middle.abs() + half) * radius + half * centre.abs()),
+        )
+    return centre.abs() + radius

@@ -1,0 +1,58 @@
+"""Checks in float64 that a Jacobian's norm is a slope that the function really has.
+
+Autograd is not the derivative exactly on a kink, nor after `detach` or a custom backward pass.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lipkern._base import arithmetic
+from lipkern._kernels import spectral
+from lipkern._paths import Path
+
+_STEPS = [10.0**-power for power in range(2, 11)]
+_AGREEMENT = 1e-5
+_RESOLVED = 1e-4  # a quotient counts once its rounding noise is under this share of it
+
+
+class Witness(NamedTuple):
+    value: float
+    is_confirmed: bool
+    quotient: float  # the nearest to the value
+
+
+def _steepest(jacobian: Tensor, p: float) -> Tensor:
+    """A direction of unit p-norm that the Jacobian stretches most."""
+    if p == 1:
+        return torch.zeros_like(jacobian[0]).index_fill_(0, jacobian.abs().sum(0).argmax(), 1)
+    if p == 2:
+        return torch.linalg.svd(jacobian, full_matrices=False).Vh[0]
+    return torch.ones_like(jacobian[0]).copysign(jacobian[jacobian.abs().sum(1).argmax()])
+
+
+def examine(path: Path, point: Tensor, p: float, free: Tensor | None) -> Witness:
+    """`path` computes in float64, and `point` is one sample."""
+    point = point.double()
+    with arithmetic.plain_values(point.device):
+        jacobian = path.input_jacobians(path.subject.batch(point[None]))[0]
+        jacobian = jacobian if free is None else jacobian[:, free]
+        value = spectral.operator_norms(jacobian, p).item()
+        if not math.isfinite(value) or (path.is_true_derivative and not path.may_have_kinks):
+            return Witness(value, True, value)
+        direction = point.new_zeros(point.numel())
+        direction[slice(None) if free is None else free] = _steepest(jacobian, p)
+        steps = point.new_tensor(_STEPS) * (point.abs().max().item() or 1.0)
+        moves = (steps[:, None] * direction).view(-1, *point.shape)
+        values = path.outputs(path.subject.batch(torch.cat([point[None], point + moves, point - moves])))
+        here, (ahead, behind) = values[0], values[1:].chunk(2)
+        changes = torch.stack([ahead - here, here - behind, (ahead - behind) / 2])
+        quotients = torch.linalg.vector_norm(changes, p, dim=-1) / steps
+        noise = 8 * torch.finfo(torch.float64).eps * torch.linalg.vector_norm(here, p) / steps
+        gaps = (quotients - value).abs().nan_to_num(math.inf)
+        resolved = noise <= _RESOLVED * quotients.clamp(min=value)
+        agrees = gaps <= _AGREEMENT * value + noise
+        is_confirmed = (agrees & resolved).any() or (agrees.any() and not resolved.any()) or gaps.min() == 0
+        return Witness(value, bool(is_confirmed), quotients.flatten()[gaps.argmin()].item())

@@ -1,0 +1,171 @@
+"""The kernel as one tensor."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lipkern import _paths as paths
+from lipkern._base import memory
+from lipkern._base.data import Batch, arrays_in, check_alike, checked_chunk_size
+from lipkern._base.distributed import Team
+from lipkern._base.errors import one_of, optional_callable
+from lipkern._capture.rules import Selector
+from lipkern._capture.subject import Subject
+from lipkern._ntk.tiles import FORMS, Kernel, form_shape
+from lipkern._paths import FactoredPath, FusedPath
+
+_TOO_LARGE = "Pass out= a CPU or memory-mapped tensor, or use NTKOperator, which never builds it."
+
+
+def read_kernel(
+    subject: Subject,
+    x1: Any,
+    x2: Any,
+    output: Selector | None,
+    parameters: Iterable[str] | None,
+    chunk_size: int | None,
+) -> tuple[Kernel, Batch, Batch | None]:
+    """Checks the arguments that every NTK call takes."""
+    names, chunk_size = subject.trainable(parameters), checked_chunk_size(chunk_size)
+    left, right = subject.batch(x1, name="x1"), None if x2 is None else subject.batch(x2, name="x2")
+    path = paths.choose_deterministic(subject, left, output)
+    outputs = path.count_outputs(left)
+    if right and isinstance(path, FusedPath):
+        check_alike(left, right)
+    elif right and (others := path.count_outputs(right)) != outputs:
+        raise ValueError(f"x2 must give as many outputs per sample as x1, {outputs}, got {others}")
+    return Kernel(path, names, outputs, chunk_size), left, right
+
+
+def _read_cross_kernel(
+    first: Subject,
+    second: Subject,
+    x1: Any,
+    x2: Any,
+    output: Selector | None,
+    parameters: Iterable[str] | None,
+    chunk_size: int | None,
+) -> tuple[Kernel, Batch, Batch]:
+    """The kernel between two models, over the parameter objects that both hold. It may have none."""
+    if (first.device, first.result_dtype) != (second.device, second.result_dtype):
+        raise ValueError(
+            f"model2 must be {first.dtype} on {first.device}, like model, "
+            f"got {second.dtype} on {second.device}"
+        )
+    optional_callable("output", output)
+    shared = [name for name in first.trainable(parameters) if id(first.parameters[name]) in second.names]
+    names = shared, [second.names[id(first.parameters[name])] for name in shared]
+    batches, sides = (first.batch(x1, name="x1"), second.batch(x1 if x2 is None else x2, name="x2")), []
+    for subject, batch, own in zip((first, second), batches, names):
+        path = FactoredPath(subject, output, "", batch)  # its terms go by parameter, and not by layer
+        path.refuse_random(batch)
+        sides.append(Kernel(path, own, path.count_outputs(batch), checked_chunk_size(chunk_size)))
+    if sides[0].outputs != sides[1].outputs:
+        raise ValueError(
+            f"model2 must give as many outputs per sample as model, {sides[0].outputs}, "
+            f"got {sides[1].outputs}"
+        )
+    return sides[0]._replace(other=sides[1]), *batches
+
+
+def shared_facts(team: Team, kernel: Kernel, right: Batch | None) -> dict[str, Any]:
+    own = {
+        "parameters": kernel.names,
+        "the number of outputs": kernel.outputs,
+        "whether x2 is given": bool(right),
+    }
+    return team.describe(kernel.path.subject) | own
+
+
+def _shares_memory(out: Tensor, array: Any) -> bool:
+    if isinstance(array, np.ndarray):
+        return out.is_cpu and np.may_share_memory(out.numpy(), array)
+    if array.is_cpu and out.is_cpu and array.dtype is out.dtype:
+        return np.may_share_memory(out.numpy(), array.detach().numpy())
+    return (
+        array.device == out.device and array.untyped_storage().data_ptr() == out.untyped_storage().data_ptr()
+    )
+
+
+def checked_out(out: Any, shape: tuple[int, ...], subject: Subject, data: Any) -> Tensor:
+    if isinstance(out, np.ndarray) and not out.flags.writeable:
+        raise ValueError("out must be writable, got a read-only array")
+    tensor = torch.from_numpy(out) if isinstance(out, np.ndarray) else out
+    if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
+        raise TypeError(f"out must be a dense tensor or a NumPy array, got {type(out).__name__}")
+    if tensor.shape != shape or tensor.dtype is not subject.result_dtype:
+        raise ValueError(
+            f"out must have shape {shape} and dtype {subject.result_dtype}, "
+            f"got {tuple(tensor.shape)} and {tensor.dtype}"
+        )
+    if not tensor.is_cpu and tensor.device != subject.device:
+        raise ValueError(f"out must be on the CPU or on {subject.device}, got {tensor.device}")
+    if tensor.requires_grad:
+        raise ValueError("out must not require a gradient, got one that does")
+    repeats = any(size > 1 and not stride for size, stride in zip(shape, tensor.stride()))
+    if tensor.numel() and (
+        repeats or any(_shares_memory(tensor, a) for a in arrays_in((data, subject.parameters)))
+    ):
+        raise ValueError(
+            "out must have memory of its own, got an expanded tensor or part of the data or the model"
+        )
+    return tensor
+
+
+def empirical_ntk(
+    model: nn.Module,
+    x1: Any,
+    x2: Any = None,
+    *,
+    form: str = "trace",
+    model2: nn.Module | None = None,
+    dtype: torch.dtype | None = None,
+    out: Any = None,
+    output: Selector | None = None,
+    parameters: Iterable[str] | None = None,
+    chunk_size: int | None = None,
+    group: Any = None,
+    progress: bool = True,
+) -> Tensor:
+    """The inner products of the outputs' parameter gradients, between N samples and M samples.
+
+    Args:
+        x1, x2: The samples. Without `x2` it is `x1`, and the kernel is exactly symmetric.
+        form: With O outputs per sample, flattened: "trace" [N, M] sums over the outputs,
+            "per_output" is [N, M, O], "full" [N, M, O, O], and "matrix" [N O, M O], sample-major.
+        model2: Is applied to `x2`, as for a PINN's cross block. Only parameters held by both models count.
+        dtype: `torch.float64` computes a narrower model's kernel in double precision.
+        out: Is filled tile by tile and returned. It may be on the CPU, or memory-mapped.
+        output: Picks the tensor of interest from the model's raw output.
+        parameters: The names of the parameters to keep.
+        chunk_size: Samples through the model at a time.
+        group: A process group. Each rank passes its own samples, and gets its rows of the kernel.
+        progress: Shows a bar once tiles have taken two seconds.
+
+    >>> empirical_ntk(nn.Linear(1, 1), torch.tensor([[1.0], [2.0]]))
+    tensor([[2., 3.],
+            [3., 5.]])
+    """
+    team = Team(group)
+    with team.together() as facts:
+        one_of("form", form, FORMS)
+        subject = Subject(model, dtype)
+        if model2 is None or model2 is model:
+            kernel, left, right = read_kernel(subject, x1, x2, output, parameters, chunk_size)
+        else:
+            kernel, left, right = _read_cross_kernel(
+                subject, Subject(model2, dtype), x1, x2, output, parameters, chunk_size
+            )
+        facts |= shared_facts(team, kernel, right) | {"form": form}
+    right = team.joined(right or left) if team.size > 1 else right
+    with team.together():
+        shape = form_shape(form, left.size, (right or left).size, kernel.outputs)
+        if out is None:
+            memory.require_room("the kernel", shape, subject.result_dtype, subject.device, _TOO_LARGE)
+        target = None if out is None else checked_out(out, shape, subject, (x1, x2))
+    with team.together():
+        result = kernel.dense(left, right, form, target, progress and team.rank == 0)
+    return result if out is None else out

@@ -1,0 +1,268 @@
+"""The kernel as a linear operator, never built."""
+
+import copy
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lipkern._base import arithmetic, memory
+from lipkern._base.data import Array, Batch, as_tensor, map_arrays
+from lipkern._base.distributed import Team
+from lipkern._base.errors import finite_number, positive_number, whole_number
+from lipkern._capture.rules import Selector
+from lipkern._capture.subject import Subject
+from lipkern._kernels.network import alike
+from lipkern._ntk import iterative
+from lipkern._ntk.dense import read_kernel, shared_facts
+from lipkern._paths import Path
+
+_MOST_COLUMNS, _COLUMN_BYTES = 1024, 256 << 20  # of the preconditioner
+_MOST_ITERATIONS = 5000
+
+
+def _own_copy(array: Array) -> Array:
+    if isinstance(array, Tensor):
+        return array.detach().clone().requires_grad_(array.requires_grad)
+    return array if isinstance(array, np.memmap) else array.copy()
+
+
+class NTKOperator:
+    """The kernel's "matrix" form [N O, M O] as an operator, in memory linear in N and M.
+
+    It keeps the weights and the data as they are now. The keywords are those of `empirical_ntk`. With a
+    `group`, `shape` is global, vectors hold this rank's rows, and every method is collective.
+
+    >>> op = NTKOperator(nn.Linear(1, 1), torch.tensor([[1.0], [2.0]]))
+    >>> op @ torch.ones(2), op.diagonal()
+    (tensor([5., 8.]), tensor([2., 5.]))
+    """
+
+    __array_ufunc__ = None  # so that NumPy raises for `array @ op`, and builds no array of objects
+
+    def __init__(
+        self,
+        model: nn.Module,
+        x1: Any,
+        x2: Any = None,
+        *,
+        dtype: torch.dtype | None = None,
+        output: Selector | None = None,
+        parameters: Iterable[str] | None = None,
+        chunk_size: int | None = None,
+        group: Any = None,
+    ) -> None:
+        self._team = team = Team(group)
+        with team.together() as facts, torch.inference_mode(False):
+            subject = Subject(model, dtype)
+            x1, x2 = map_arrays(_own_copy, (x1, None if x2 is x1 else x2))
+            kernel, self._left, right = read_kernel(subject, x1, x2, output, parameters, chunk_size)
+            self._kernel, self._right = kernel._replace(path=kernel.path.frozen()), right or self._left
+            facts |= shared_facts(team, kernel, right)
+        self._sizes = team.gather((self._left.size, self._right.size))
+        self.dtype, self.device = subject.result_dtype, subject.device
+        self.residual: float | None = None  # of the last solve: the largest |b - (K + ridge I) z| / |b|
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self._kernel.outputs * sum(side) for side in zip(*self._sizes))
+
+    @property
+    def T(self) -> "NTKOperator":
+        if self._left is self._right:
+            return self
+        other = copy.copy(self)
+        other._left, other._right, other._sizes = (
+            self._right,
+            self._left,
+            [pair[::-1] for pair in self._sizes],
+        )
+        return other
+
+    def __repr__(self) -> str:
+        return f"NTKOperator(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+    def _columns(self, name: str, v: Any) -> Tensor:
+        """A checked vector or matrix, as a matrix."""
+        with self._team.together() as facts:
+            if not isinstance(v, Array) or (tensor := as_tensor(v)).is_complex():
+                came = getattr(v, "dtype", type(v).__name__)
+                raise TypeError(f"{name} must be a real tensor or NumPy array, got {came}")
+            length = self._right.size * self._kernel.outputs
+            if tensor.ndim not in (1, 2) or len(tensor) != length:
+                raise ValueError(
+                    f"{name} must have shape ({length},) or ({length}, columns), got {tuple(tensor.shape)}"
+                )
+            facts[f"the columns of {name}"] = tensor.shape[1:]
+        return (
+            tensor.to(self.device, self.dtype).unsqueeze(1)
+            if tensor.ndim == 1
+            else tensor.to(self.device, self.dtype)
+        )
+
+    def _product(self, path: Path, v: Tensor) -> Tensor:
+        """J1 (J2^T v), in the precision of `path`, and returned in that of `v`."""
+        (_, names, outputs, chunk_size, _), kind = self._kernel, path.subject.result_dtype
+        left, right = (path.subject.batch(side.x) for side in (self._left, self._right))
+        step, result = chunk_size or path.default_chunk(left), v.new_empty(left.size, outputs, v.shape[1])
+        at_once = memory.samples_per_chunk(kind.itemsize * path.direction_size(names), self.device)
+        for start in range(0, v.shape[1], at_once):
+            some = v[:, start : start + at_once].unflatten(0, (right.size, outputs))
+            with self._team.together():
+                directions = v.new_zeros(some.shape[2], path.direction_size(names), dtype=kind)
+                for place, chunk in right.chunks(step):
+                    directions += path.pull_back(chunk, names, some[place].to(kind))
+            directions = self._team.total(directions)
+            with self._team.together():
+                for place, chunk in left.chunks(step):
+                    result[place, :, start : start + at_once] = path.push_forward(chunk, names, directions)
+        return result.flatten(0, 1)
+
+    def __matmul__(self, v: Any) -> Tensor:
+        """The product with a vector [M O] or a matrix [M O, columns]."""
+        result = self._product(self._kernel.path, self._columns("v", v))
+        return result[:, 0] if v.ndim == 1 else result
+
+    def diagonal(self) -> Tensor:
+        """[min(N, M) O]."""
+        kernel, count = self._kernel, min(self._left.size, self._right.size)
+        if len(self._sizes) > 1 and any(rows != columns for rows, columns in self._sizes):
+            raise ValueError(f"diagonal needs as many samples in x2 as in x1 on each rank, got {self._sizes}")
+        result = torch.zeros(count, kernel.outputs, dtype=self.dtype, device=self.device)
+        step = kernel.chunk_size or memory.samples_per_chunk(kernel.bytes_per_sample, self.device)
+        with self._team.together():
+            for start in range(0, count, step):
+                stop = min(count, start + step)
+                terms = kernel.terms(self._left.take(start, stop), "separate")
+                others = (
+                    terms
+                    if self._left is self._right
+                    else kernel.terms(self._right.take(start, stop), "separate")
+                )
+                for one, other in zip(*alike(terms, others)):
+                    inputs = (one.inputs * other.inputs).sum(1, keepdim=True) + one.offset
+                    result[start:stop] += inputs * (one.signals * other.signals).sum(2)
+        return result.flatten()
+
+    def _require_symmetric(self, method: str) -> None:
+        if self._left is not self._right:
+            raise ValueError(
+                f"{method} needs a square, symmetric operator, got one with x2, of shape {tuple(self.shape)}"
+            )
+
+    @functools.cached_property
+    def _trace(self) -> float:
+        """Also refuses a kernel that is not finite, on which no iteration would end."""
+        trace = self._team.total(self.diagonal().sum(dtype=torch.float64))
+        if not trace.isfinite():
+            raise ValueError("x1 must give a finite kernel, got NaN or infinity on its diagonal")
+        return trace.item()
+
+    def eigenpairs(self, k: int) -> tuple[Tensor, Tensor]:
+        """The k largest eigenvalues [k], in float64 and largest first, and their vectors [N O, k]."""
+        size, rows = self.shape[0], self._left.size * self._kernel.outputs
+        with self._team.together() as facts:
+            self._require_symmetric("eigenpairs")
+            facts["k"] = k = whole_number("k", k, 1)
+            if k > size:
+                raise ValueError(f"k must lie in [1, {size}], got {k}")
+            held = rows, 3 * min(size, 6 * (k + 2))
+            memory.require_room(
+                "the search's basis", held, torch.float64, self.device, "Ask for fewer eigenpairs."
+            )
+        unit = self._trace or 1.0
+        like, rtol = (
+            torch.empty(rows, dtype=torch.float64, device=self.device),
+            16 * torch.finfo(self.dtype).eps,
+        )
+        with arithmetic.without_autocast(self.device):
+            values, vectors = iterative.top_eigenpairs(
+                self._team,
+                lambda v: self._product(self._kernel.path, v) / unit,
+                like,
+                size,
+                k,
+                max(rtol, 1e-13),
+            )
+        return values * unit, vectors.to(self.dtype)
+
+    @functools.cached_property
+    def _nystrom(self) -> iterative.Nystrom:
+        samples, size = sum(rows for rows, _ in self._sizes), self.shape[0]
+        wanted = min(_MOST_COLUMNS, _COLUMN_BYTES * self._team.size // (8 * size)) // self._kernel.outputs
+        chosen = np.random.default_rng(0).choice(samples, max(1, min(wanted, samples // 2)), replace=False)
+        chosen -= sum(rows for rows, _ in self._sizes[: self._team.rank])
+        own = np.sort(chosen[(chosen >= 0) & (chosen < self._left.size)])
+        x = map_arrays(lambda array: array[own] if array.ndim else array, self._left.x)
+        landmarks = self._team.joined(Batch(x, None, self.device, self._left.dtype))
+        with self._team.together():
+            columns, core = (
+                self._kernel.dense(self._left, landmarks, "matrix"),
+                self._kernel.dense(landmarks, None, "matrix"),
+            )
+        return iterative.Nystrom(self._team, columns, core)
+
+    def solve(self, b: Any, *, ridge: float, rtol: float = 1e-5, max_iter: int | None = None) -> Tensor:
+        """z with ``(K + ridge I) z = b``, for a vector [N O] or a matrix [N O, columns].
+
+        It runs conjugate gradients, preconditioned by some of the kernel's own columns, and returns only
+        when each column's true residual, computed in float64, is within ``rtol |b|``. Otherwise it
+        raises `RuntimeError`. The largest relative residual is left in `residual`.
+        """
+        team = self._team
+        with team.together() as facts:
+            self._require_symmetric("solve")
+            if (ridge := finite_number("ridge", ridge)) < 0:
+                raise ValueError(f"ridge must be at least 0, got {ridge}")
+            limit = (
+                min(10 * self.shape[0] + 10, _MOST_ITERATIONS)
+                if max_iter is None
+                else whole_number("max_iter", max_iter, 1)
+            )
+            facts |= {"ridge": ridge, "rtol": (rtol := positive_number("rtol", rtol)), "max_iter": limit}
+        goal = self._columns("b", b).double()
+        sizes = iterative.column_dots(team, goal, goal).sqrt()
+        if not sizes.isfinite().all():
+            raise ValueError("b must be finite, got NaN or infinity")
+        trace, path, exact = self._trace, self._kernel.path, self._kernel.path.in_float64()
+        z, remainder, spent = torch.zeros_like(goal), goal, 0
+        self.residual = best = float(sizes.any())
+        while self.residual > rtol:
+            change, used = iterative.conjugate_gradients(
+                team,
+                lambda v: self._product(path, v) + ridge * v,
+                lambda v: self._nystrom.precondition(v, ridge),
+                remainder, rtol * sizes / 2, limit - spent,
+            )  # fmt: skip
+            z, spent = (z + change).to(self.dtype).double(), spent + used
+            remainder = goal - self._product(exact, z) - ridge * z
+            self.residual = (
+                (iterative.column_dots(team, remainder, remainder).sqrt() / sizes.where(sizes > 0, 1))
+                .max()
+                .item()
+            )
+            if not self.residual <= rtol and (spent >= limit or not self.residual < 0.9 * best):
+                advice = "Raise max_iter" if spent >= limit else "Loosen rtol"
+                wider = "" if self.dtype is torch.float64 else ", build the operator with dtype=torch.float64"
+                raise RuntimeError(
+                    f"the true residual is {self.residual:.2g} |b| after {spent} iterations, above "
+                    f"rtol = {rtol:g}. {advice}{wider}, or raise ridge = {ridge:g}: "
+                    f"the kernel's trace is {trace:.3g}."
+                )
+            best = self.residual
+        return (z[:, 0] if b.ndim == 1 else z).to(self.dtype)
+
+    def as_scipy(self) -> Any:
+        """A `scipy.sparse.linalg.LinearOperator` of the same shape, on NumPy arrays."""
+        from scipy.sparse.linalg import LinearOperator  # slow to import
+
+        if self._team.size > 1:
+            raise ValueError(
+                "as_scipy needs whole vectors, got an operator whose rows are spread over a group"
+            )
+        forward, backward = (lambda v, op=op: (op @ np.asarray(v)).cpu().numpy() for op in (self, self.T))
+        kind = np.float64 if self.dtype is torch.float64 else np.float32
+        return LinearOperator(tuple(self.shape), forward, backward, forward, kind, backward)

@@ -1,0 +1,106 @@
+"""All eigenvalues of the kernel, and the bounds of "Periodic NTK" on the smallest."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lipkern._base import memory
+from lipkern._base.data import Batch
+from lipkern._capture.rules import Selector
+from lipkern._capture.subject import Subject
+from lipkern._kernels.network import Term
+from lipkern._ntk.dense import read_kernel
+from lipkern._ntk.tiles import Kernel
+from lipkern._paths import FusedPath
+
+_EPS = torch.finfo(torch.float64).eps
+
+
+@dataclasses.dataclass(frozen=True)
+class Spectrum:
+    """`eigenvalues` [N O] is float64, largest first; `min_lower` and `min_upper` bound the smallest.
+
+    Those under N O eps times the largest are rounding noise. They are given as 0 and do not count in
+    `rank`, and `condition` is then infinite.
+    """
+
+    eigenvalues: Tensor
+    rank: int
+    condition: float
+    min_lower: float
+    min_upper: float
+
+
+def _without_noise(matrices: Tensor) -> Tensor:
+    """The eigenvalues of positive semidefinite matrices, smallest first."""
+    values = torch.linalg.eigvalsh(matrices)
+    return values.where(values > matrices.shape[-1] * _EPS * values[..., -1:], 0)
+
+
+def _least_of_term(term: Term) -> float:
+    """Schur's bound on the smallest eigenvalue of one layer's part of the kernel."""
+    inputs, signals, offset = term
+    if inputs.shape[1] + bool(offset) < len(inputs) or signals.shape[2] < signals.shape[1]:
+        return 0.0
+    return (
+        _without_noise(inputs @ inputs.T + offset)[0] * _without_noise(signals @ signals.mT)[:, 0].min()
+    ).item()
+
+
+def _lower_bound(kernel: Kernel, batch: Batch) -> float:
+    """It needs weights that are used once, on one vector per sample, and a layer as wide as N."""
+    if not isinstance(kernel.path, FusedPath) or max(kernel.path.network.widths) + 1 < batch.size:
+        return 0.0
+    return sum(map(_least_of_term, kernel.terms(batch, "paired")))
+
+
+def ntk_spectrum(
+    model: nn.Module,
+    x: Any,
+    *,
+    dtype: torch.dtype | None = None,
+    output: Selector | None = None,
+    parameters: Iterable[str] | None = None,
+    chunk_size: int | None = None,
+) -> Spectrum:
+    """The spectrum of the kernel's "matrix" form [N O, N O], always computed in float64.
+
+    The keywords are those of `empirical_ntk`.
+
+    >>> spectrum = ntk_spectrum(nn.Linear(1, 1), torch.tensor([[-1.0], [0.0], [1.0]]))
+    >>> spectrum.eigenvalues.round(), spectrum.rank, spectrum.condition
+    (tensor([3., 2., 0.], dtype=torch.float64), 2, inf)
+    """
+    if dtype not in (None, torch.float64):
+        raise ValueError(f"dtype must be None or torch.float64, got {dtype!r}")
+    subject = Subject(model, torch.float64)
+    kernel, batch, _ = read_kernel(subject, x, None, output, parameters, chunk_size)
+    size = batch.size * kernel.outputs
+    remedy = "NTKOperator.eigenpairs finds the largest eigenvalues without building it."
+    memory.require_room("the kernel with a copy", (2, size, size), torch.float64, subject.device, remedy)
+    matrix = kernel.dense(batch, None, "matrix")
+    if not size:
+        return Spectrum(matrix.new_empty(0), 0, math.inf, 0.0, 0.0)
+    blocks = (
+        matrix.view(batch.size, kernel.outputs, batch.size, kernel.outputs).diagonal(0, 0, 2).permute(2, 0, 1)
+    )
+    if not (finite := blocks.isfinite().all(2).all(1)).all():
+        raise ValueError(
+            f"x must give a finite kernel, got NaN or infinity for sample {finite.int().argmin().item()}"
+        )
+    values = _without_noise(matrix).flip(0)
+    largest, smallest = values[0].item(), values[-1].item()
+    lower, upper = _lower_bound(kernel, batch), _without_noise(blocks)[:, 0].min().item()
+    # A bound that is attained can land a rounding on the wrong side.
+    noise = 8 * size * _EPS * largest
+    lower, upper = (
+        smallest if 0 < lower - smallest <= noise else lower,
+        smallest if 0 < smallest - upper <= noise else upper,
+    )
+    return Spectrum(
+        values, int(values.count_nonzero()), largest / smallest if smallest else math.inf, lower, upper
+    )

@@ -1,0 +1,263 @@
+"""Full-batch training of many runs, with a bracket at every epoch."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lipkern import _paths as paths
+from lipkern._base import arithmetic
+from lipkern._base.data import Batch, checked_chunk_size
+from lipkern._base.errors import UnsupportedModel, whole_number
+from lipkern._base.progress import shown
+from lipkern._capture import losses
+from lipkern._capture.rules import LossFunction, check_loss
+from lipkern._capture.subject import Subject
+from lipkern._lipschitz.domains import region_of
+from lipkern._lipschitz.lower import lipschitz_lower, points_batch
+from lipkern._lipschitz.product import largest_slope, norm_product
+from lipkern._paths import FusedPath
+from lipkern._training import groups, structure, tracking
+from lipkern._training.optimizer import LipschitzGD
+from lipkern._training.stacked import Stack
+
+
+@dataclasses.dataclass(frozen=True)
+class History:
+    """Float64 tensors [runs, epochs]. `loss` is measured before each step, and the bounds after it.
+
+    `lower` and `upper` are None without `track`, and `certificate` for a model that it does not cover.
+    """
+
+    loss: Tensor
+    lower: Tensor | None
+    upper: Tensor | None
+    certificate: Tensor | None
+
+
+def _architecture(subject: Subject) -> list[str]:
+    modules = [f"{type(module).__name__}({module.extra_repr()})" for module in subject.modules]
+    return modules + [
+        f"{name}: {p.dtype} {tuple(p.shape)} on {p.device}{'' if p.requires_grad else ', frozen'}"
+        for name, p in subject.parameters.items()
+    ]
+
+
+def _check_models(subjects: list[Subject]) -> None:
+    if not subjects:
+        raise ValueError("models must hold at least one module, got none")
+    for index, subject in enumerate(subjects[1:], 1):
+        for first, other in itertools.zip_longest(_architecture(subjects[0]), _architecture(subject)):
+            if first != other:
+                raise ValueError(
+                    f"models must share one architecture, but model 0 has {first} "
+                    f"where model {index} has {other}"
+                )
+    trained = [id(subject.parameters[name]) for subject in subjects for name in subject.trainable()]
+    if len(set(trained)) < len(trained):
+        raise ValueError("models must be separate, got two that share a parameter. Use copy.deepcopy.")
+
+
+def _per_run(name: str, data: Any, runs: int, is_listed: bool) -> list[Any]:
+    if not is_listed or not isinstance(data, list):
+        return [data] * runs
+    if len(data) != runs:
+        raise ValueError(f"a list as {name} must have one entry for each of {runs} models, got {len(data)}")
+    return data
+
+
+def _groups_by_run(param_groups: Iterable[dict[str, Any]] | None, subjects: list[Subject]) -> list[Any]:
+    if param_groups is None:
+        return [None] * len(subjects)
+    listed = [
+        group | {"params": [p] if isinstance(p := group["params"], Tensor) else list(p)}
+        for group in param_groups
+    ]
+    if not all(
+        any(id(p) in subject.names for subject in subjects) for group in listed for p in group["params"]
+    ):
+        raise ValueError("param_groups must hold parameters of the models, got a tensor that is none")
+    return [
+        [group | {"params": [p for p in group["params"] if id(p) in s.names]} for group in listed]
+        for s in subjects
+    ]
+
+
+def _joined(tensors: list[Any], sources: list[Any]) -> Any:
+    """Data that the runs share stays one tensor."""
+    return tensors[0] if all(source is sources[0] for source in sources) else torch.stack(tensors)
+
+
+def _stack_of(
+    optimisers: list[LipschitzGD], subjects: list[Subject], batches: list[Batch], epochs: int
+) -> Stack | None:
+    """None unless one fused pass can serve all the runs."""
+    found = [paths.choose(subject, batch) for subject, batch in zip(subjects, batches)]
+    fused = [path for path in found if isinstance(path, FusedPath)]
+    settings = [optimiser._trained(subject) for optimiser, subject in zip(optimisers, subjects)]
+    if len(fused) < len(found) or subjects[0].dtype is not subjects[0].result_dtype:
+        return None
+    chain, loss = fused[0].chain, optimisers[0]._loss
+    for index, path in enumerate(fused):
+        if (path.network.activations, path.chain.names) != (chain.network.activations, chain.names):
+            raise ValueError(
+                f"models must share one architecture, but model {index} computes another MLP than model 0"
+            )
+    objectives = [
+        losses.fused_objective(loss, batch.targets(), chain.output_shape, subjects[0].dtype)
+        for batch in batches
+    ]
+    kinds = {
+        objective and (objective.loss, batch.size, *run)
+        for objective, batch, run in zip(objectives, batches, settings)
+    }
+    if len(kinds) > 1 or objectives[0] is None or not set(chain.names) & set(settings[0]):
+        return None
+    try:
+        for activation in chain.network.activations:
+            largest_slope(activation)
+    except UnsupportedModel:
+        return None
+    if (options := optimisers[0]._run)["target"] is not None:
+        for path, run in zip(fused, settings):
+            structure.check_reachable(path.chain, run, options["target"], options["enforce"])
+    x = _joined([path.rows(batch) for path, batch in zip(fused, batches)], [batch.x for batch in batches])
+    target = _joined(
+        [objective and objective.target for objective in objectives], [batch.y for batch in batches]
+    )
+    return Stack(fused, x, objectives[0]._replace(target=target), settings, options, epochs)
+
+
+def _tracked_points(
+    path: FusedPath, track: Any, like: Batch, samples: int, seed: int
+) -> tuple[Tensor, Tensor | None]:
+    subject = path.subject
+    if region := region_of(track, subject, like.sample_shape()):
+        points, free = subject.batch(torch.cat([*region.points(samples, seed)]), name="track"), region.free
+    else:
+        points, free = points_batch(subject, track, "track"), None
+    rows, width = path.rows(points), path.network.widths[0]
+    if rows.shape[1] != width or not len(rows):
+        raise ValueError(f"track must hold points of {width} features, got {len(rows)} of {rows.shape[1]}")
+    return rows, free
+
+
+def _one_by_one(
+    optimisers: list[LipschitzGD],
+    batches: list[Batch],
+    epochs: Iterable[bool],
+    chunk_size: int | None,
+    track: Any,
+    **search: Any,
+) -> Tensor:
+    """`epochs` says of each whether bounds are due. The result is [4, runs, epochs], NaN where absent."""
+    rows: list[list[float]] = []
+    for is_due in epochs:
+        for optimiser, batch in zip(optimisers, batches):
+            model, lower, upper = optimiser._model, torch.nan, torch.nan
+            if track is not None and not rows:  # refuse before any step
+                norm_product(structure.chain_of(Subject(model), batch.sample_shape()).network)
+                lipschitz_lower(model, track, **search)
+            loss = optimiser.backward(batch.x, batch.y, chunk_size=chunk_size).item()
+            optimiser.step()
+            if not is_due:
+                rows.append([loss, lower, upper, torch.nan])
+                continue
+            if track is not None:
+                lower = lipschitz_lower(model, track, **search).value
+                upper = norm_product(structure.chain_of(Subject(model), batch.sample_shape()).network).item()
+            try:
+                rows.append([loss, lower, upper, optimiser.certificate()])
+            except UnsupportedModel:
+                rows.append([loss, lower, upper, torch.nan])
+    return (
+        torch.tensor(rows, dtype=torch.float64, device=batches[0].device)
+        .view(-1, len(batches), 4)
+        .permute(2, 1, 0)
+    )
+
+
+def fit(
+    models: nn.Module | Sequence[nn.Module],
+    x: Any,
+    y: Any,
+    *,
+    epochs: int,
+    lr: float,
+    rate: groups.RateFunction | None = None,
+    track: Any = None,
+    track_every: int = 1,
+    samples: int = 6000,
+    seed: int = 0,
+    loss: LossFunction | None = F.mse_loss,
+    start: int = 0,
+    scale: float | None = None,
+    target: float | None = None,
+    enforce: str = "project",
+    cap: str = "exact",
+    param_groups: Iterable[dict[str, Any]] | None = None,
+    chunk_size: int | None = None,
+    progress: bool = True,
+) -> History:
+    """Trains the models in place by full-batch `LipschitzGD`, whose keywords it takes.
+
+    Ctrl-C, or a non-finite gradient, leaves every model as it was at the end of a step.
+
+    Args:
+        models: One module, or a list of one architecture.
+        x, y: The data of all runs. With a list of models, a list gives each run its own.
+        track: A domain, on which to take the sampled lower bound, with the norm product.
+        track_every: Takes the bounds only after every so many epochs, and the last. The rest are NaN.
+        samples, seed: The points drawn from a box, once, for all runs and epochs.
+        progress: Shows a bar once the run has taken two seconds.
+
+    >>> from lipkern import Box
+    >>> models = [nn.Sequential(nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, 1)) for _ in range(3)]
+    >>> x = torch.rand(50, 1)
+    >>> fit(models, x, x.sin(), epochs=10, lr=0.1, track=Box(0, 1)).lower.shape
+    torch.Size([3, 10])
+    """
+    is_listed = isinstance(models, list | tuple | nn.ModuleList)
+    subjects = [Subject(model) for model in (models if is_listed else [models])]  # type: ignore[union-attr, arg-type]
+    _check_models(subjects)
+    epochs, samples, chunk_size = (
+        whole_number("epochs", epochs, 0),
+        whole_number("samples", samples, 1),
+        checked_chunk_size(chunk_size),
+    )
+    data = (_per_run(name, value, len(subjects), is_listed) for name, value in (("x", x), ("y", y)))
+    batches = [subject.batch(inputs, targets) for subject, inputs, targets in zip(subjects, *data)]
+    track_every = whole_number("track_every", track_every, 1)
+    check_loss(loss, y)
+    if not all(batch.size for batch in batches):
+        raise ValueError("x must hold at least one sample to train on, got none")
+    options: dict[str, Any] = {
+        "loss": loss,
+        "start": start,
+        "scale": scale,
+        "target": target,
+        "enforce": enforce,
+        "cap": cap,
+    }
+    optimisers = [
+        LipschitzGD(subject.model, lr, rate, param_groups=own, **options)
+        for subject, own in zip(subjects, _groups_by_run(param_groups, subjects))
+    ]
+    counter = shown(range(epochs), "epochs", progress)
+    with torch.inference_mode(False), arithmetic.plain_values(subjects[0].device):
+        if stack := None if chunk_size else _stack_of(optimisers, subjects, batches, epochs):
+            points = (
+                None if track is None else _tracked_points(stack.paths[0], track, batches[0], samples, seed)
+            )
+            table = tracking.train(stack, points, counter, track_every)
+    if not stack:
+        due = (tracking.is_due(epoch, track_every, epochs) for epoch in counter)
+        table = _one_by_one(
+            optimisers, batches, due, chunk_size, track, samples=samples, seed=seed, ascent_steps=0
+        )
+    lower, upper = (None, None) if track is None else table[1:3]
+    return History(table[0], lower, upper, None if table[3, :, -1:].isnan().any() else table[3])

@@ -1,0 +1,79 @@
+"""A batch's mean gradient and the denominators of the cap."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lipkern import _paths as paths
+from lipkern._base.data import Batch
+from lipkern._base.distributed import Team
+from lipkern._base.errors import UnsupportedModel
+from lipkern._capture.rules import LossFunction
+from lipkern._capture.subject import Subject
+from lipkern._kernels.network import Network
+from lipkern._lipschitz.product import largest_slope
+from lipkern._paths import FusedPath
+
+
+class Totals(NamedTuple):
+    """Sums over a batch, in the order of the names asked for."""
+
+    gradients: list[Tensor]
+    norms: Tensor  # float64 [names]
+    loss: Tensor
+    samples: int
+
+
+def cheap_norms(network: Network, statistics: Tensor) -> Tensor:
+    """The paper's A.7 bounds on the summed norms, [runs, 2 layers], from the fused kernel's statistics."""
+    depth = len(network.weights)
+    last_signal, crossed = statistics[..., 2 * depth - 1].double(), statistics[..., 2 * depth :]
+    widths, gain = network.widths, torch.ones_like(last_signal)
+    columns: list[Tensor] = []
+    for layer in reversed(range(depth)):
+        spread = math.prod(widths[layer + 1 :]) ** 0.25 if columns else 1.0
+        columns += [spread * gain * last_signal, spread * gain * crossed[..., layer]]
+        if layer:
+            sizes = network.weights[layer].detach().double().abs()
+            four_norm = sizes.sum(-2).amax(-1) ** 0.25 * sizes.sum(-1).amax(-1) ** 0.75
+            gain = gain * four_norm * largest_slope(network.activations[layer - 1])
+    return torch.stack(columns[::-1], -1)
+
+
+def totals_of(
+    subject: Subject,
+    batch: Batch,
+    loss: LossFunction | None,
+    names: list[str],
+    cap: str,
+    chunk_size: int | None,
+) -> Totals:
+    path, total = paths.choose(subject, batch), None
+    for _, chunk in batch.chunks(chunk_size or path.default_chunk(batch)):
+        sums = path.gradient_sums(chunk, loss, names)
+        norms = sums.norms
+        if cap == "cheap":
+            if not isinstance(path, FusedPath) or sums.statistics is None:
+                reason = path.explain(chunk, loss).reason
+                raise UnsupportedModel(
+                    f'cap="cheap" is proven for an MLP only, but {reason}. Use cap="exact".'
+                )
+            norms = path.by_name(cheap_norms(path.network, sums.statistics), names)
+        parts = [*sums.gradients, norms.double(), sums.loss]
+        total = parts if total is None else [so_far + part for so_far, part in zip(total, parts)]
+    if total is None:
+        zeros = [torch.zeros_like(subject.parameters[name], dtype=subject.result_dtype) for name in names]
+        total = [*zeros, zeros[0].new_zeros(len(names), dtype=torch.float64), zeros[0].new_zeros(())]
+    return Totals(total[:-2], total[-2], total[-1], batch.size)
+
+
+def over_ranks(team: Team, own: Totals) -> Totals:
+    if team.size == 1:
+        return own
+    flat = team.total(torch.cat([gradient.flatten() for gradient in own.gradients]))
+    parts = flat.split([gradient.numel() for gradient in own.gradients])
+    rest = team.total(torch.cat([own.norms, own.norms.new_tensor([own.loss, own.samples])]))
+    gradients = [part.view(gradient.shape) for part, gradient in zip(parts, own.gradients)]
+    return Totals(gradients, rest[:-2], rest[-2].to(own.loss.dtype), int(rest[-1]))

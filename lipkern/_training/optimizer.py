@@ -1,0 +1,312 @@
+"""The optimiser of "Step by Step"."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lipkern._base import arithmetic, interrupts
+from lipkern._base.data import checked_chunk_size
+from lipkern._base.distributed import Team
+from lipkern._base.errors import UnsupportedModel, one_of, optional_callable, positive_number, whole_number
+from lipkern._capture.chain import WrongWidth
+from lipkern._capture.rules import LossFunction, check_loss
+from lipkern._capture.subject import Subject
+from lipkern._lipschitz.domains import first_layer_shape
+from lipkern._lipschitz.product import norm_product, spectral_bounds
+from lipkern._training import groups, rule, structure
+from lipkern._training.gradients import Totals, over_ranks, totals_of
+
+FORMAT_VERSION = 1
+_NEEDS_BACKWARD = "step() needs the gradients and denominators of opt.backward(x, y), but {}"
+_FRESH = {"scale": math.nan, "travel": 0.0, "bound": math.inf}
+
+
+class _Pending(NamedTuple):
+    """What `backward` leaves for `step`."""
+
+    names: list[str]
+    parameters: list[Tensor]
+    totals: Totals  # with the mean gradients
+    subject: Subject
+
+
+class LipschitzGD(torch.optim.Optimizer):
+    """Gradient descent whose steps are capped so that the network's Lipschitz constant is certified.
+
+    Each weight and bias steps at the rate ``min(lr, scale * rate(t) / D)``, where D is half the sum of
+    its per-sample gradient norms over the batch.
+
+    Args:
+        rate: One of `lipkern.rates`, or any function of t = 1, 2, ... None is plain descent.
+        loss: ``(output, target) -> scalar`` for one sample.
+        start: The number of plain steps before the decay, whose clock then starts at 1.
+        scale: The paper's C. None makes each block's rate continuous at the switch.
+        target: Holds the norm product at or under this after every step.
+        enforce: "project" rescales the weights after the step; "shorten" shortens the step.
+        cap: "cheap" takes the paper's A.7 bound in place of D.
+        param_groups: Dicts of "params", and optionally their own "lr", "rate" and "scale".
+        group: A process group. Each rank passes its own part of a batch, and all take the same step.
+
+    >>> from lipkern import rates
+    >>> model = nn.Sequential(nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, 1))
+    >>> opt = LipschitzGD(model, 0.1, rates.Exponential(0.03), target=2.0)
+    >>> value = opt.backward(torch.rand(50, 1), torch.rand(50, 1))
+    >>> opt.step()
+    >>> opt.certificate() <= 2.0
+    True
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float,
+        rate: groups.RateFunction | None,
+        *,
+        loss: LossFunction | None = F.mse_loss,
+        start: int = 0,
+        scale: float | None = None,
+        target: float | None = None,
+        enforce: str = "project",
+        cap: str = "exact",
+        param_groups: Iterable[dict[str, Any]] | None = None,
+        group: Any = None,
+    ) -> None:
+        self._team = Team(group)
+        with self._team.together() as facts:
+            subject = Subject(model)
+            check_loss(loss, None)
+            one_of("enforce", enforce, ("project", "shorten"))
+            one_of("cap", cap, ("exact", "cheap"))
+            self._model, self._loss = model, loss
+            self._pending: _Pending | None = None
+            # Everything but the groups and the per-parameter state that a resumed run needs.
+            self._run: dict[str, Any] = {
+                "start": whole_number("start", start, 0),
+                "target": None if target is None else positive_number("target", target),
+                "enforce": enforce,
+                "cap": cap,
+                "steps": 0,
+                "input_shape": None,
+                "void": None,  # why the proof no longer holds
+            }
+            with contextlib.suppress(ValueError):  # the first batch will tell
+                self._run["input_shape"] = first_layer_shape(model, "")
+            defaults = groups.checked({"lr": lr, "rate": rate, "scale": scale})
+            subject.trainable()
+            given = [{"params": list(model.parameters())}] if param_groups is None else list(param_groups)
+            if not all(isinstance(own, dict) and "params" in own for own in given):
+                raise TypeError('param_groups must be dicts that each have "params"')
+            super().__init__([dict(own) for own in given], defaults)
+            if target is not None and self._run["input_shape"]:
+                with contextlib.suppress(UnsupportedModel, WrongWidth):  # the shape was only a guess
+                    self._check_target(subject)
+            facts |= {
+                "lr": lr,
+                "scale": scale,
+                "start": start,
+                "target": target,
+                "enforce": enforce,
+                "cap": cap,
+            }
+            facts["rate"] = groups.stored_rate(rate)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(groups.checked(self.defaults | param_group))
+        own = set(map(id, self._model.parameters()))
+        if not all(id(parameter) in own for parameter in self.param_groups[-1]["params"]):
+            self.param_groups.pop()
+            raise ValueError("param_groups must hold parameters of the model, got a tensor that is none")
+
+    def _trained(self, subject: Subject) -> dict[str, dict[str, Any]]:
+        """The group of each parameter that the next step moves, by name, in the model's order."""
+        group_of = {id(parameter): group for group in self.param_groups for parameter in group["params"]}
+        found = {
+            name: group_of[id(p)]
+            for name, p in subject.parameters.items()
+            if p.requires_grad and id(p) in group_of
+        }
+        if not found:
+            raise ValueError("the optimiser has no parameter of the model with requires_grad=True")
+        return found
+
+    def _check_target(self, subject: Subject) -> None:
+        chain = structure.chain_of(subject, self._run["input_shape"], in_eval_mode=True)
+        structure.check_reachable(chain, self._trained(subject), self._run["target"], self._run["enforce"])
+
+    def backward(self, x: Any, y: Any = None, *, chunk_size: int | None = None) -> Tensor:
+        """Replaces `.grad` by the batch's mean gradient, sets the denominators, and returns the mean loss."""
+        with self._team.together() as facts:
+            subject = Subject(self._model)
+            names, batch = list(self._trained(subject)), subject.batch(x, y)
+            check_loss(self._loss, y)
+            totals = totals_of(
+                subject, batch, self._loss, names, self._run["cap"], checked_chunk_size(chunk_size)
+            )
+            facts |= self._team.describe(subject) | {"the trained parameters": names}
+        totals = over_ranks(self._team, totals)
+        with torch.inference_mode(False):
+            means = [gradient / max(1, totals.samples) for gradient in totals.gradients]
+            sizes = torch.stack([mean.abs().sum(dtype=torch.float64) for mean in means]) + totals.norms
+            if not (finite := sizes.isfinite()).all():
+                culprit = names[finite.tolist().index(False)]
+                raise ValueError(
+                    f"the batch gives a non-finite gradient for {culprit!r}, so nothing was changed. "
+                    "Look for NaN or infinity in x and y, or lower lr."
+                )
+            self._run["input_shape"] = batch.sample_shape()
+            if self._run["target"] is not None and not self._run["steps"]:
+                self._check_target(subject)
+            parameters = [subject.parameters[name] for name in names]
+            for parameter, mean in zip(parameters, means):
+                parameter.grad = torch.empty_like(parameter).copy_(mean)
+        self._pending = _Pending(names, parameters, totals._replace(gradients=means), subject)
+        return totals.loss / totals.samples
+
+    def _take_pending(self) -> _Pending:
+        if (pending := self._pending) is None:
+            raise RuntimeError(_NEEDS_BACKWARD.format("it has not been called since the last step"))
+        for name, parameter, mean in zip(pending.names, pending.parameters, pending.totals.gradients):
+            if parameter.grad is None or not torch.equal(parameter.grad, mean.to(parameter.dtype)):
+                raise RuntimeError(_NEEDS_BACKWARD.format(f"the .grad of {name!r} was changed after it"))
+        return pending
+
+    def _changed_outside(self, subject: Subject) -> list[str]:
+        states = ((name, p, self.state.get(p)) for name, p in subject.parameters.items())
+        return [name for name, p, state in states if state and not torch.equal(p, state["last"].to(p))]
+
+    def _ledger(self, states: list[dict[str, Any]], device: torch.device) -> rule.Ledger:
+        rows = [[[state[field] for state in states]] for field in rule.Ledger._fields]
+        return rule.Ledger(*torch.tensor(rows, dtype=torch.float64, device=device))
+
+    def _limit(self, subject: Subject, names: list[str]) -> rule.Limit | None:
+        if self._run["target"] is None:
+            return None
+        weights, constant = structure.factors_of(
+            structure.chain_of(subject, self._run["input_shape"], in_eval_mode=True), names
+        )
+        return rule.Limit(
+            self._run["target"], self._run["enforce"], [*map(names.index, weights)], constant[None], True
+        )
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Takes one step. A closure must call `backward`, and its value is returned."""
+        optional_callable("closure", closure)
+        value = closure() if closure else None
+        names, parameters, totals, subject = self._take_pending()
+        t, changed, trained = (
+            self._run["steps"] + 1 - self._run["start"],
+            self._changed_outside(subject),
+            self._trained(subject),
+        )
+        if list(trained) != names:
+            raise RuntimeError(_NEEDS_BACKWARD.format("parameters were frozen or added after it"))
+        if changed and self._run["target"] is not None:
+            self._check_target(subject)
+        states = [dict(self.state.get(parameter) or _FRESH) for parameter in parameters]
+        for name, state in zip(names, states):
+            state["bound"] = math.inf if name in changed else state["bound"]
+            state["scale"] = trained[name]["scale"] or state["scale"]
+        g = {id(group): groups.rate_at(group["rate"], t) for group in self.param_groups}
+        settings = [
+            [[float(group["lr"]) for group in trained.values()]],
+            [[g[id(group)] for group in trained.values()]],
+        ]
+        with arithmetic.plain_values(subject.device), torch.inference_mode(False), torch.no_grad():
+            lr, rate = torch.tensor(settings, dtype=torch.float64, device=subject.device)
+            blocks, gradients = (
+                [tensor.detach()[None] for tensor in some] for some in (parameters, totals.gradients)
+            )
+            ledger, limit = self._ledger(states, subject.device), self._limit(subject, names)
+            stepped, ledger = rule.step(
+                blocks, gradients, totals.norms[None], totals.samples, lr, rate, ledger, limit
+            )
+            for parameter, state, new, entries in zip(
+                parameters, states, stepped, torch.cat(ledger).T.tolist()
+            ):
+                state |= dict(zip(rule.Ledger._fields, entries), last=new[0])
+                if t < 1:
+                    state["travel"] = 0.0
+                elif "origin" not in state and parameter.ndim == 2:
+                    state["origin"] = parameter.detach().clone()
+            with interrupts.deferred():
+                for parameter, state in zip(parameters, states):
+                    parameter.copy_(state["last"])
+                    self.state[parameter] = state
+                if changed and t > 1:
+                    self._run["void"] = f"{changed[0]!r} was changed outside the optimiser during the decay"
+                self._run["steps"] += 1
+                self._pending = None
+        return value
+
+    def certificate(self) -> float:
+        """A proven bound on the model's Lipschitz constant now, in the 2-norm.
+
+        Before the decay, and for plain descent, it is the current norm product. It raises
+        `UnsupportedModel` unless the model is an MLP, and `RuntimeError` if the weights were changed
+        from outside during the decay.
+        """
+        subject = Subject(self._model)
+        chain = structure.chain_of(subject, self._run["input_shape"])
+        if self._run["steps"] <= self._run["start"] or all(
+            group["rate"] is None for group in self.param_groups
+        ):
+            return norm_product(chain.network).item()
+        changed = self._changed_outside(subject)
+        if why := self._run["void"] or (changed and f"{changed[0]!r} was changed outside the optimiser"):
+            raise RuntimeError(
+                f"the certificate does not hold: {why}. A new optimiser starts a new one from here."
+            )
+        stepped = {
+            name: state
+            for name, p in subject.parameters.items()
+            if "origin" in (state := self.state.get(p, {}))
+        }
+        names, constant = structure.factors_of(chain, stepped)
+        states = [stepped[name] for name in names]
+        origins = constant.new_tensor([[spectral_bounds(state["origin"]).item() for state in states]])
+        ledger = self._ledger(states, subject.device)
+        return rule.certified(
+            constant[None], origins, ledger, [*range(len(names))], self._run["target"]
+        ).item()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data and tensors, which survive `torch.save` and a default `torch.load`."""
+        saved = super().state_dict()
+        stored = [group | {"rate": groups.stored_rate(group["rate"])} for group in saved["param_groups"]]
+        return saved | {"param_groups": stored, "format_version": FORMAT_VERSION, "run": dict(self._run)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes the saved settings too, as torch's optimisers do, but for the loss."""
+        if (version := state_dict.get("format_version")) != FORMAT_VERSION:
+            raise ValueError(
+                f"state_dict must have LipschitzGD's format version {FORMAT_VERSION}, got {version!r}"
+            )
+        if [len(group["params"]) for group in state_dict["param_groups"]] != [
+            len(group["params"]) for group in self.param_groups
+        ]:
+            raise ValueError("state_dict must have the parameter groups of this optimiser, got others")
+        loaded = []
+        for saved, own in zip(state_dict["param_groups"], self.param_groups):
+            loaded.append(saved | {"rate": groups.loaded_rate(saved["rate"], own["rate"])})
+            for index, parameter in zip(saved["params"], own["params"]):
+                if (state := state_dict["state"].get(index)) and state["last"].shape != parameter.shape:
+                    raise ValueError(
+                        f"state_dict must fit a parameter of shape {tuple(parameter.shape)}, "
+                        f"got {tuple(state['last'].shape)}"
+                    )
+        super().load_state_dict({"state": state_dict["state"], "param_groups": loaded})
+        self._run, self._pending = dict(state_dict["run"]), None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {
+            "_model": self._model,
+            "_loss": self._loss,
+            "_run": self._run,
+            "_team": self._team,
+            "_pending": None,
+        }

@@ -1,0 +1,154 @@
+"""The update rule, for any number of runs at once. Nothing here waits for the device unless told it may.
+
+A block is one weight or bias, held as [runs, ...]. Numbers about blocks are float64 [runs, blocks].
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lipkern._base import internals
+from lipkern._lipschitz.product import spectral_bounds
+
+_GRID, _GRID_ROUNDS = 256, 5  # the search for the shortened step's length resolves 2^-40
+_PRODUCT_ROUNDING = 1e-9
+
+
+class Limit(NamedTuple):
+    """A target for ``constant`` times the spectral norms of the blocks listed in `weights`."""
+
+    target: float
+    enforce: str
+    weights: list[int]
+    constant: Tensor  # [runs]: the slopes and the frozen weights' norms
+    may_wait: bool  # whether reading a value costs less than a needless spectral norm
+
+    def aim(self, dtype: torch.dtype) -> float:
+        """A little under the target, so that a product computed elsewhere meets it too."""
+        return self.target * (1 - (1e-8 if dtype is torch.float64 else 1e-5))
+
+
+class Ledger(NamedTuple):
+    """What the rule remembers about each block."""
+
+    scale: Tensor  # the paper's C; NaN until the block's first capped step with a gradient
+    travel: Tensor  # bounds the distance from the block's value at the switch
+    bound: Tensor  # under a target, bounds a weight's spectral norm; infinite until first needed
+
+
+def _lengths(blocks: list[Tensor]) -> Tensor:
+    rows = (block if block.ndim == 2 else block.reshape(len(block), -1) for block in blocks)
+    return torch.stack([torch.linalg.vector_norm(row, dim=1, dtype=torch.float64) for row in rows], 1)
+
+
+def _per_run(values: Tensor, like: Tensor) -> Tensor:
+    return values.view(-1, *[1] * (like.ndim - 1))
+
+
+def _columns(values: Tensor, indices: list[int]) -> Tensor:
+    """Indexing with a list would copy it to the device."""
+    return torch.stack([values[:, index] for index in indices], 1) if indices else values[:, :0]
+
+
+def _with_columns(values: Tensor, indices: list[int], columns: Tensor) -> Tensor:
+    replacements = dict(zip(indices, columns.unbind(1)))
+    return torch.stack([replacements.get(index, old) for index, old in enumerate(values.unbind(1))], 1)
+
+
+def _tightened(bounds: Tensor, weights: list[Tensor], needed: Tensor, limit: Limit) -> Tensor:
+    if limit.may_wait and not needed.any():
+        return bounds
+    return torch.stack([spectral_bounds(weight) for weight in weights], 1).where(needed[:, None], bounds)
+
+
+def _shortened(limit: Limit, weights: list[Tensor], bounds: Tensor, costs: Tensor) -> tuple[Tensor, Tensor]:
+    """The largest share [runs] of the step that keeps the target, and the bounds that it was found with."""
+    aim, eps = limit.aim(weights[0].dtype), torch.finfo(weights[0].dtype).eps
+    costs, rounding = costs[:, None] * (1 + 8 * eps), 2 * eps * _lengths(weights)[:, None]
+
+    def is_allowed(shares: Tensor) -> Tensor:
+        moves = shares[:, :, None] * costs  # rounding to nearest at most doubles a move
+        return limit.constant[:, None] * (bounds[:, None] + moves + moves.minimum(rounding)).prod(2) <= aim
+
+    whole = bounds.new_ones(len(bounds), 1)
+    bounds = _tightened(bounds, weights, ~is_allowed(whole)[:, 0], limit)
+    share, offsets = torch.zeros_like(whole), torch.arange(1, _GRID, dtype=whole.dtype, device=whole.device)
+    for level in range(1, _GRID_ROUNDS + 1):
+        share = (
+            share + is_allowed(share + offsets / _GRID**level).sum(1, True, dtype=share.dtype) / _GRID**level
+        )
+    return whole.where(is_allowed(whole), share), bounds
+
+
+def projected(limit: Limit, weights: list[Tensor], bounds: Tensor) -> tuple[list[Tensor], Tensor]:
+    """The weights, scaled equally where their product exceeds the target, and bounds on their norms."""
+    aim = limit.aim(weights[0].dtype)
+    bounds = _tightened(bounds, weights, ~(limit.constant * bounds.prod(1) <= aim), limit)
+    exceeds = (limit.constant * bounds.prod(1) > aim)[:, None]
+    rounded = bounds + torch.finfo(weights[0].dtype).eps * _lengths(weights) / 2
+    factor = ((aim / limit.constant[:, None] / rounded.prod(1, True)) ** (1 / len(weights))).where(exceeds, 1)
+    scaled = [(weight * _per_run(factor, weight)).to(weight.dtype) for weight in weights]
+    return scaled, (factor * rounded).where(exceeds, bounds)
+
+
+def _moves(after: list[Tensor], before: list[Tensor]) -> Tensor:
+    """How far each block really went, rounding included."""
+    kind = torch.promote_types(before[0].dtype, torch.float32)
+    if kind is not before[0].dtype:
+        after = [new.to(kind) for new in after]
+    return _lengths(internals.each_difference(after, before)) * (1 + torch.finfo(kind).eps)
+
+
+def step(
+    blocks: list[Tensor],
+    gradients: list[Tensor],
+    norm_sums: Tensor,
+    samples: int,
+    lr: Tensor,
+    g: Tensor,
+    ledger: Ledger,
+    limit: Limit | None,
+) -> tuple[list[Tensor], Ledger]:
+    """One step along the mean `gradients`. `g` is the rate function's value, or NaN for no cap."""
+    denominator = norm_sums / 2
+    wanted = lr * denominator
+    scale = (wanted / g).where(ledger.scale.isnan() & (wanted > 0) & (g > 0), ledger.scale)
+    budget = (scale * g).nan_to_num(0)
+    rates = lr.where(g.isnan() | (denominator == 0), lr.minimum(budget / denominator))
+
+    indices = limit.weights if limit else []
+    bounds = _columns(ledger.bound, indices)
+    if limit and indices and limit.enforce == "shorten":
+        own = _columns(rates, indices)
+        costs = own * _lengths([gradients[index] for index in indices])
+        share, bounds = _shortened(limit, [blocks[index] for index in indices], bounds, costs)
+        rates = _with_columns(rates, indices, share * own)
+
+    each = [*map(_per_run, rates.to(gradients[0].dtype).unbind(1), blocks)]
+    stepped = internals.each_addcmul(blocks, each, gradients, value=-1)
+    stepped = [new if new.dtype is old.dtype else new.to(old.dtype) for new, old in zip(stepped, blocks)]
+    moves, bound = _moves(stepped, blocks), ledger.bound
+    if limit and indices:
+        bounds = bounds + _columns(moves, indices)
+        if limit.enforce == "project":
+            scaled, bounds = projected(limit, [stepped[index] for index in indices], bounds)
+            for index, weight in zip(indices, scaled):
+                stepped[index] = weight
+            moves = _moves(stepped, blocks)
+        bound = _with_columns(bound, indices, bounds)
+    # The paper's charge holds in exact arithmetic. The real move can pass it by rounding or projection.
+    charge = moves.maximum(budget * (2 / samples if samples else 0))
+    return stepped, Ledger(scale, ledger.travel + charge, bound)
+
+
+def certified(
+    constant: Tensor, origins: Tensor, ledger: Ledger, weights: list[int], target: float | None
+) -> Tensor:
+    """The bound [runs] after the switch, where the blocks listed in `weights` had the norms `origins`."""
+    product = constant * (origins + _columns(ledger.travel, weights)).prod(1) * (1 + _PRODUCT_ROUNDING)
+    if target is None:
+        return product
+    return product.clamp(max=target).where(
+        constant * _columns(ledger.bound, weights).prod(1) <= target, product
+    )

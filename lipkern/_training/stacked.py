@@ -1,0 +1,156 @@
+"""Several MLPs of one architecture, trained as one stack. An epoch never waits for a GPU."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lipkern import _kernels as kernels
+from lipkern._base import interrupts
+from lipkern._kernels import library
+from lipkern._kernels.network import Network, Objective, split_flat
+from lipkern._lipschitz.product import norm_product
+from lipkern._paths.fused import FusedPath
+from lipkern._training import groups, rule
+from lipkern._training.gradients import cheap_norms
+
+_WARM_UP = 2  # eager epochs before a graph is captured
+
+
+def _stack(networks: list[Network]) -> Network:
+    weights = [torch.stack(same) for same in zip(*(network.weights for network in networks))]
+    biases = [
+        None if same[0] is None else torch.stack(same)
+        for same in zip(*(network.biases for network in networks))
+    ]
+    return Network(weights, biases, networks[0].activations)
+
+
+class Stack:
+    """`settings` has each run's parameter group by name, and `options` the optimisers' other arguments."""
+
+    def __init__(
+        self,
+        paths: list[FusedPath],
+        x: Tensor,
+        objective: Objective,
+        settings: list[dict[str, dict[str, Any]]],
+        options: dict[str, Any],
+        epochs: int,
+    ) -> None:
+        self.paths, self.x, self.objective, self.options = paths, x, objective, options
+        self.network, names = _stack([path.network for path in paths]), paths[0].chain.names
+        self.engine, backend = kernels.engine_for(self.network), library.backend_for(x)
+        self.may_wait = backend.name != "cuda" if backend else x.is_cpu
+        self.can_replay = x.is_cuda and library.backend_on(x.device) is not None
+        self.slots = [slot for slot, name in enumerate(names) if name in settings[0]]
+        self._held: list[Any] = [
+            block for pair in zip(self.network.weights, self.network.biases) for block in pair
+        ]
+        self.blocks = [self._held[slot] for slot in self.slots]
+        self.weights = [index for index, slot in enumerate(self.slots) if slot % 2 == 0]
+        self.constant = norm_product(
+            self.network, frozenset(self.slots[index] // 2 for index in self.weights)
+        )
+
+        table = [[run[str(names[slot])] for slot in self.slots] for run in settings]
+        self.lr = self.constant.new_tensor([[group["lr"] for group in row] for row in table])
+        scale = self.lr.new_tensor([[group["scale"] or math.nan for group in row] for row in table])
+        self.ledger = rule.Ledger(scale, torch.zeros_like(scale), torch.full_like(scale, math.inf))
+        functions = {id(group["rate"]): group["rate"] for row in table for group in row}
+        times = range(1 - options["start"], epochs + 1 - options["start"])
+        self.rates = scale.new_tensor(
+            [[groups.rate_at(rate, t) for rate in functions.values()] for t in times]
+        )
+        self.which_rate = torch.tensor(
+            [[[*functions].index(id(g["rate"])) for g in row] for row in table], device=x.device
+        )
+        self.switch = options["start"] if any(rate is not None for rate in functions.values()) else epochs
+
+        self.clock = torch.zeros(1, dtype=torch.int64, device=x.device)  # completed steps
+        self.healthy = torch.ones((), dtype=torch.bool, device=x.device)
+        self.losses = scale.new_empty(len(paths), epochs)
+        self.limit = None
+        if options["target"] is not None:
+            self.limit = rule.Limit(
+                options["target"], options["enforce"], self.weights, self.constant, self.may_wait
+            )
+        self._slot_indices = self.clock.new_tensor(self.slots)
+        self._run: Callable[[], None] = self._step
+
+    def _step(self) -> None:
+        """After a non-finite gradient, no step changes anything."""
+        samples, network = self.x.shape[-2], self.network_with(self.blocks)
+        flat, statistics = self.engine.sums(network, self.x, self.objective)
+        gradients = split_flat(network, flat / samples)
+        norms = cheap_norms(network, statistics) if self.options["cap"] == "cheap" else statistics
+        sums = norms.index_select(1, self._slot_indices).double()
+        self.healthy &= sums.amax() < torch.finfo(flat.dtype).max  # they bound the gradients' entries
+        g = self.rates.index_select(0, self.clock).take(self.which_rate)
+        stepped, ledger = rule.step(
+            self.blocks,
+            [gradients[slot] for slot in self.slots],
+            sums,
+            samples,
+            self.lr,
+            g,
+            self.ledger,
+            self.limit,
+        )
+        self.losses.index_copy_(1, self.clock, statistics[:, -1:].double() / samples)
+        if self.may_wait:
+            self.check_finite()
+            self.blocks, self.ledger = stepped, ledger
+        else:  # a graph reads and writes fixed addresses
+            with interrupts.deferred():
+                for old, new in zip([*self.blocks, *self.ledger], [*stepped, *ledger]):
+                    torch.where(self.healthy, new, old, out=old)
+        self.clock += self.healthy
+
+    def network_with(self, blocks: list[Tensor], repeats: int = 1) -> Network:
+        """The network with these trained blocks, which may stand for several copies of the runs."""
+        trained = dict(zip(self.slots, blocks))
+        held = [
+            trained[slot]
+            if slot in trained
+            else old
+            if old is None or repeats == 1
+            else torch.cat([old] * repeats)
+            for slot, old in enumerate(self._held)
+        ]
+        return Network(held[::2], held[1::2], self.network.activations)
+
+    def snapshot(self) -> list[Tensor]:
+        """The blocks and the ledger, safe from later steps."""
+        tensors = [*self.blocks, *self.ledger]
+        return tensors if self.may_wait else [tensor.clone() for tensor in tensors]
+
+    def step(self, epoch: int) -> None:
+        if epoch == self.switch:
+            self.ledger.travel.zero_()
+        if self.can_replay and epoch == _WARM_UP:
+            graph = torch.cuda.CUDAGraph()
+            with (
+                torch.cuda.device(self.x.device),
+                torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
+            ):
+                self._step()
+            self._run = graph.replay
+        self._run()
+
+    def check_finite(self) -> None:
+        """This waits for the device."""
+        if not self.healthy:
+            raise ValueError(
+                f"epoch {int(self.clock) + 1} gives a non-finite gradient, so the models are as the epoch "
+                "before left them. Look for NaN or infinity in x and y, or lower lr."
+            )
+
+    def write_back(self) -> None:
+        with interrupts.deferred():
+            for run, path in enumerate(self.paths):
+                for slot, block in zip(self.slots, self.blocks):
+                    name = str(path.chain.names[slot])
+                    path.subject.parameters[name].copy_(path.as_held(name, block[run]))
