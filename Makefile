@@ -5,15 +5,36 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
 NATIVE := $(shell find csrc -type f)
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# Few of torch's modules are ever imported, so Python compiles and keeps those, and pip none.
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=build/native --editable
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 
-.PHONY: demo test build tools lint format bench clean
+.PHONY: demo test sanitize sanitize-quick installs bench lint format build tools test-modules clean
 
 demo: build
 	$(BIN)/python -m lipkern demo
 
 test: tools
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 $(ARGS)
+	$(PYTEST) --numprocesses 2 $(ARGS)
+
+# Python has no sanitizer of its own, so the runtime is preloaded, and the C++ library with it for
+# exceptions to work. Python never frees everything, and a report must get past pytest's capture.
+SANITIZED = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=2 \
+	UBSAN_OPTIONS=print_stacktrace=1 LIPKERN_EMULATOR_SANITIZE=1 \
+	$(PYTEST) -p python_tests.sanitized --capture=sys
+
+sanitize: tools
+	$(SANITIZED) --numprocesses 2 -m "native or hypothesis" $(ARGS)
+
+sanitize-quick: tools
+	HYPOTHESIS_PROFILE=brief $(SANITIZED) -m "native and hypothesis and not emulated" $(ARGS) \
+		$(addprefix python_tests/,kernels test_norms.py ntk lipschitz/test_jacobians.py training/test_optimizer.py)
+
+installs:
+	PYTHON=$(PYTHON) .ci/installs $(CASES)
 
 bench: tools
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -32,21 +53,25 @@ build: $(VENV)/.built
 
 tools: $(VENV)/.tested
 
+# The tests build these on first use. They need no torch, so `make -j2 tools test-modules` overlaps them with pip.
+test-modules: $(VENV)/.created
+	$(BIN)/python -c "from python_tests.emulator.build import build; build(); build(sanitize=True, emulator=False)"
+
 $(VENV)/.created:
 	$(PYTHON) -m venv $$($(PYTHON) -c "import torch" 2>/dev/null && echo --system-site-packages) $(VENV)
-	$(BIN)/python -c "import torch" 2>/dev/null || $(PIP) torch==2.13.0
 	$(PIP) "scikit-build-core>=0.11" "pybind11>=2.13" "cmake>=3.24" ninja
 	touch $@
 
-$(VENV)/.built: $(VENV)/.created pyproject.toml CMakeLists.txt $(NATIVE)
-	@echo "Compiling the kernels. The first time takes a minute, or several with CUDA."
-	$(PIP) --no-build-isolation --config-settings=build-dir=build/native --editable ".[demo]"
+$(VENV)/.torch: $(VENV)/.created
+	$(BIN)/python -c "import torch" 2>/dev/null || $(PIP) torch==2.13.0
 	touch $@
 
-# Installing the same build again adds only the extras.
-$(VENV)/.tested: $(VENV)/.built
-	$(PIP) --no-build-isolation --config-settings=build-dir=build/native --editable ".[test,lint]"
-	touch $@
+$(VENV)/.built: EXTRAS := demo
+$(VENV)/.tested: EXTRAS := test,lint
+$(VENV)/.built $(VENV)/.tested: $(VENV)/.torch pyproject.toml CMakeLists.txt $(NATIVE)
+	@echo "Compiling the kernels. The first time takes a minute, or several with CUDA."
+	$(INSTALL) ".[$(EXTRAS)]"
+	touch $(VENV)/.built $@
 
 clean:
-	rm -rf build $(VENV)/.built
+	rm -rf build $(VENV)/.built $(VENV)/.tested

@@ -16,6 +16,7 @@ settings.register_profile(
     database=None,
     suppress_health_check=list(HealthCheck),
 )
+settings.register_profile("brief", settings.get_profile("quick"), max_examples=8)
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=300, derandomize=False)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
@@ -45,6 +46,20 @@ def running_on(name):
     else:
         with library.using(name):
             yield Target(name)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks the tests of the native code, by the back end that they ask for or else by their folder."""
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        by_folder = {"emulator": "emulator", "kernels": NATIVE[0]}.get(item.path.parent.name)
+        asked = (parameters[name] for name in ("native", "target") if isinstance(parameters.get(name), str))
+        backend = next(asked, by_folder)
+        if backend in NATIVE:
+            item.add_marker("native")
+        if backend == "emulator":
+            item.add_marker("emulated")
 
 
 @pytest.fixture(params=NATIVE)

@@ -1,4 +1,4 @@
-"""Builds and imports the native module whose "cuda" back end runs on the CPU."""
+"""Builds and imports the tests' own native modules: the emulator, and those under sanitizers."""
 
 import fcntl
 import functools
@@ -20,24 +20,29 @@ def find_tool(name: str) -> str:
     """Prefers the running interpreter's copy, since its environment need not be activated."""
     path = shutil.which(name, path=Path(sys.executable).parent) or shutil.which(name)
     if path is None:
-        raise RuntimeError(f"the emulator needs {name}: run `{sys.executable} -m pip install {name}`")
+        raise RuntimeError(f"the tests need {name}: run `{sys.executable} -m pip install {name}`")
     return path
 
 
 def run(*command: str | Path) -> None:
-    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    # A preloaded sanitizer would slow the compiler down.
+    environment = os.environ | {"LD_PRELOAD": ""}
+    done = subprocess.run(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
     if done.returncode:
-        raise RuntimeError(f"the emulator's build failed:\n{done.stdout}")
+        raise RuntimeError(f"a build for the tests failed:\n{done.stdout}")
 
 
-def build(sanitize: bool) -> Path:
-    """Brings the module up to date and returns its path. Concurrent callers take turns."""
-    folder = ROOT / "build" / ("emulator-sanitized" if sanitize else "emulator")
+def build(sanitize: bool = False, emulator: bool = True) -> Path:
+    """Brings a module up to date and returns its path. Concurrent callers take turns."""
+    folder = ROOT / "build" / (("emulator" if emulator else "cpu") + ("-sanitized" if sanitize else ""))
     folder.mkdir(parents=True, exist_ok=True)
     cmake = find_tool("cmake")
     options = {
-        "LIPKERN_EMULATOR": "ON",
-        "LIPKERN_SANITIZE": "ON" if sanitize else "OFF",
+        "LIPKERN_CUDA": "OFF",
+        "LIPKERN_EMULATOR": emulator,
+        "LIPKERN_SANITIZE": sanitize,
         "CMAKE_MAKE_PROGRAM": find_tool("ninja"),
         "Python_EXECUTABLE": sys.executable,
         "pybind11_DIR": pybind11.get_cmake_dir(),
@@ -47,14 +52,17 @@ def build(sanitize: bool) -> Path:
         fcntl.flock(lock, fcntl.LOCK_EX)
         run(cmake, "-S", ROOT, "-B", folder, "-G", "Ninja", *(f"-D{k}={v}" for k, v in options.items()))
         run(cmake, "--build", folder, "--parallel", jobs)
-    return folder / f"_emulated{sysconfig.get_config_var('EXT_SUFFIX')}"
+    return folder / (("_emulated" if emulator else "_native") + sysconfig.get_config_var("EXT_SUFFIX"))
+
+
+def import_file(name: str, path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(name, path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 @functools.cache
 def load() -> ModuleType:
-    """The emulated module. LIPKERN_EMULATOR_SANITIZE=1 selects the build that docs/cuda.md describes."""
-    path = build(sanitize=os.environ.get("LIPKERN_EMULATOR_SANITIZE") == "1")
-    spec = importlib.util.spec_from_file_location("_emulated", path)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    """The module whose "cuda" back end runs on the CPU. `make sanitize` sets the variable."""
+    return import_file("_emulated", build(sanitize=os.environ.get("LIPKERN_EMULATOR_SANITIZE") == "1"))

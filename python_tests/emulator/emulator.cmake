@@ -1,6 +1,4 @@
 # The module _emulated: the real bindings, and the CUDA sources compiled as C++ against emulator.h.
-option(LIPKERN_SANITIZE "Build the emulator with the address and alignment sanitizers" OFF)
-
 set(here ${CMAKE_CURRENT_LIST_DIR})
 # build.py keeps this module fresh, and a hash would recompile the bindings after every edit.
 set(source_hash "")
@@ -18,9 +16,3 @@ endif()
 set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "-O2;${native}")
 set_source_files_properties(${here}/scheduler.cpp ${here}/instructions.cpp
   PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math;${native}")
-
-if(LIPKERN_SANITIZE)
-  set(sanitizers -fsanitize=address,alignment -fno-sanitize-recover=all)
-  target_compile_options(_emulated PRIVATE -g1 ${sanitizers})
-  target_link_options(_emulated PRIVATE ${sanitizers})
-endif()
