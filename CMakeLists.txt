@@ -19,6 +19,7 @@ endif()
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
+find_package(Threads REQUIRED)
 
 file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu)
 
@@ -29,6 +30,8 @@ function(add_bindings module cuda_build)
   set_property(SOURCE csrc/bindings.cpp PROPERTY COMPILE_DEFINITIONS
     LIPKERN_MODULE=${module} LIPKERN_SOURCE_HASH="${source_hash}" LIPKERN_CUDA_BUILD="${cuda_build}"
     LIPKERN_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}" ${ARGN})
+  # No OpenMP is linked: the kernels join the pool of the runtime that torch has loaded.
+  target_link_libraries(${module} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 endfunction()
 
 if(LIPKERN_EMULATOR)
@@ -95,7 +98,5 @@ list(JOIN digests "" digests)
 string(SHA256 source_hash ${digests})
 
 add_bindings(_native "${cuda_build}" ${backends})
-# No OpenMP is linked: csrc/cpu/host.cpp joins the pool of the runtime that torch has loaded.
-find_package(Threads REQUIRED)
-target_link_libraries(_native PRIVATE ${kernels} Threads::Threads)
+target_link_libraries(_native PRIVATE ${kernels})
 install(TARGETS _native DESTINATION lipkern)
