@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import lipkern
 from lipkern import clipped_grads
 from lipkern._base import memory
+from lipkern._kernels.terms import Spread
 from python_tests.capture.test_mlp import Reverse, hooked
 from python_tests.cases import Net, assert_accurate, check, mlp
 from python_tests.training.by_hand import assert_same_weights, descend, per_sample_gradients
@@ -56,6 +57,25 @@ def siamese(m, x):
     return m.a(x).tanh()[:, :2] - m.a(x + 1e-4).tanh()[:, :2]
 
 
+def image_changed_through_a_view(m, x):
+    image = m.a(x)
+    image.flatten(1).mul_(torch.arange(36.0))
+    return F.avg_pool2d(image, 2).flatten(1)[:, :2]
+
+
+def residual_images(m, x):
+    image = F.max_pool2d(m.a(x).relu_(), 2)
+    image = m.b(image).add_(image).tanh()
+    return image.view(len(x), -1)[:, 3:5] + torch.cat([image, image], 1).mean()
+
+
+def tokens(m, x):
+    """Wide enough that the NTK goes by pairs of positions."""
+    h = m.table(x) + m.places(torch.arange(x.shape[1]))
+    h = torch.addmm(m.a.bias, h.flatten(0, 1).tanh(), m.a.weight)[None].sin()
+    return m.head(F.linear(h, m.table.weight)[:, -1] @ m.b.weight)
+
+
 # name: (model, the shape of a sample or None for token ids, path)
 ZOO = {
     "circular": (
@@ -66,6 +86,28 @@ ZOO = {
             nn.GroupNorm(2, 6),
         ),
         (2, 5, 6),
+        "factored",
+    ),
+    "residual images": (
+        lambda: Around(residual_images, a=nn.Conv2d(2, 24, 2), b=nn.Conv2d(24, 24, 3, padding=1)),
+        (2, 5, 3),
+        "factored",
+    ),
+    "an image changed through a view": (
+        lambda: Around(image_changed_through_a_view, a=nn.Conv2d(2, 3, 2)),
+        (2, 4, 5),
+        "factored",
+    ),
+    "tokens": (
+        lambda: Around(
+            tokens,
+            table=nn.Embedding(90, 80),
+            places=nn.Embedding(30, 80),
+            a=nn.Linear(80, 80),
+            b=nn.Linear(5, 90),
+            head=nn.Linear(5, 2),
+        ),
+        None,
         "factored",
     ),
     "1-D same": (
@@ -178,6 +220,28 @@ def test_every_call(name):
 def test_float32_norms(name):
     model, x, y = member(name, torch.float32)
     check(lipkern.grad_norms, model, x, y, loss)
+
+
+@pytest.mark.parametrize("form", ["trace", "per_output", "full"])
+@pytest.mark.parametrize("name", ["tokens", "siamese", "residual images"])
+def test_the_kernel_by_pairs_of_positions(monkeypatch, name, form):
+    model, x, _ = member(name, torch.float32)
+    monkeypatch.setattr(memory, "CHUNK_BYTES", 2000)
+    add_gram, calls = Spread.add_gram, []
+    monkeypatch.setattr(Spread, "add_gram", lambda *arguments: calls.append(add_gram(*arguments)))
+    kernel = check(lipkern.empirical_ntk, model, x, form=form)
+    assert calls and torch.equal(kernel, kernel.permute(1, 0, *range(kernel.ndim - 1, 1, -1)))
+    check(lipkern.empirical_ntk, model, x[:3], x[:, :2] if name == "tokens" else x, form=form)
+
+
+def test_samples_that_use_a_weight_at_different_numbers_of_positions():
+    def repeats(m, x):
+        h = m.a(m.a(x).sin())
+        return (m.a(h.tanh()) if x[0, 0] > 0 else h)[:, :2]
+
+    model, x = Around(repeats, a=nn.Linear(40, 40)).double(), torch.randn(6, 40).double()
+    x[:2, 0], x[3, 5] = torch.tensor([-1, 1]), math.nan
+    check(lipkern.empirical_ntk, model, x, form="matrix")
 
 
 def test_bfloat16_and_small_chunks(monkeypatch):

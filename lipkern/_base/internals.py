@@ -109,18 +109,18 @@ def without_vmap(tensor: Tensor, level: int, samples: int) -> Tensor:
     return _functorch._remove_batch_dim(tensor, level, samples, 0)
 
 
-def _innermost(tensor: Tensor) -> Tensor:
+def innermost(tensor: Tensor) -> Tensor:
     while _functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     return tensor
 
 
 def storage_address(tensor: Tensor) -> int:
-    return _innermost(tensor).untyped_storage().data_ptr()
+    return innermost(tensor).untyped_storage().data_ptr()
 
 
 def owns_memory(tensor: Tensor) -> bool:
-    return _innermost(tensor)._base is None
+    return innermost(tensor)._base is None
 
 
 def is_profiler_mark(func: Any) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 CHUNK_BYTES = 32 << 20  # what one chunk of samples may hold on a CPU
+FACTOR_BYTES = 1 << 30  # of an NTK's factors at once; the Gram packs a copy of those it works on
 _GPU_CHUNKS = 16  # a GPU needs this many times as much work at once to be busy
 _CPU = torch.device("cpu")
 _ALWAYS_FITS = 64 << 20  # asking the system costs more than a small call

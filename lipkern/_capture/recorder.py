@@ -15,7 +15,7 @@ from lipkern._capture.subject import Subject
 Value = TypeVar("Value")
 
 # Calls that tell a model about a tensor's shape or kind, and nothing about its values.
-_DESCRIPTIONS = {
+DESCRIPTIONS = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda", "is_nested")),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point, torch.numel),
 }
@@ -124,7 +124,7 @@ class Recorder(torch.overrides.TorchFunctionMode, Generic[Value]):
         ]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _DESCRIPTIONS or internals.is_profiler_mark(func):
+        if func in DESCRIPTIONS or internals.is_profiler_mark(func):
             return func(*args, **(kwargs or {}))
         constants = self._constants((args, kwargs))
         self._strangers += [

@@ -25,7 +25,7 @@ class Site(NamedTuple):
     bias: Any = None
     channel_axis: int = -1  # of the output
     is_lookup: bool = False
-    is_input_on_right: bool = False
+    input_side: int | None = None  # 0 if the input is the left factor, and 1 if the right
 
 
 def _rows(tensor: Tensor) -> Tensor:
@@ -33,16 +33,16 @@ def _rows(tensor: Tensor) -> Tensor:
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Any = None) -> Site | None:
-    site = Site(input, weight, lambda a, g: (_rows(g), _rows(a)), bias=bias, is_input_on_right=True)
+    site = Site(input, weight, lambda a, g: (_rows(g), _rows(a)), bias=bias, input_side=1)
     return site if weight.ndim == 2 else None
 
 
 def _matmul(input: Tensor, other: Tensor) -> Site | None:
-    return Site(input, other, lambda a, g: (_rows(a), _rows(g))) if other.ndim == 2 else None
+    return Site(input, other, lambda a, g: (_rows(a), _rows(g)), input_side=0) if other.ndim == 2 else None
 
 
 def _matmul_from_the_left(input: Tensor, other: Tensor) -> Site | None:
-    site = Site(other, input, lambda a, g: (_rows(g.mT), _rows(a.mT)))
+    site = Site(other, input, lambda a, g: (_rows(g.mT), _rows(a.mT)), channel_axis=-2, input_side=1)
     return site if input.ndim == 2 and other.ndim >= 2 else None
 
 
@@ -50,7 +50,7 @@ def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: A
     def split(a: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
         return _rows(a), _rows(g if alpha == 1 else alpha * g)
 
-    return Site(mat1, mat2, split, bias=input if beta == 1 else None)
+    return Site(mat1, mat2, split, bias=input if beta == 1 else None, input_side=0)
 
 
 def _convolution(

@@ -1,8 +1,8 @@
 """One forward pass over many samples, under `vmap`, whose ordinary backward pass is per sample.
 
 Each parameter is replaced by a stand-in that is expanded over the samples, so that any use of it gives
-per-sample gradients. At a site the plain weight takes its place, and a zero, the tap, is added to the
-output: the tap's gradient and the site's input are the factors.
+per-sample gradients. At a site the plain weight takes its place, and the output is tapped: its gradient
+and the site's input are the factors.
 """
 
 import math
@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from lipkern._base import internals
 from lipkern._base.data import arrays_in, map_arrays
 from lipkern._capture import guard, rules, sites
-from lipkern._capture.recorder import Declined, call_name
+from lipkern._capture.layout import ChannelsLast
+from lipkern._capture.recorder import DESCRIPTIONS, Declined, call_name
 from lipkern._kernels.uses import Gradients, Samples, Use
 
 _READS = {Tensor.__bool__, Tensor.item, Tensor.__int__, Tensor.__float__, Tensor.__index__, torch.is_nonzero}
@@ -35,6 +37,24 @@ class Diverged(BaseException):
         self.earlier, self.values = earlier, values
 
 
+class _Outlet(NamedTuple):
+    """Where the backward pass reaches an output: at its base, as a change in place bypasses a view."""
+
+    edge: GradientEdge
+    base_strides: tuple[int, ...]
+    view: tuple[Any, ...]  # the arguments of `as_strided`
+
+    @staticmethod
+    def of(output: Tensor) -> "_Outlet":
+        base = internals.viewed(output)
+        return _Outlet(get_gradient_edge(base), base.stride(), (output.shape, output.stride()))
+
+    def signal(self, gradient: Tensor) -> Tensor:
+        if gradient.stride() != self.base_strides:
+            gradient = gradient.new_empty_strided(gradient.shape, self.base_strides).copy_(gradient)
+        return gradient.as_strided(*self.view)
+
+
 class _Tap(NamedTuple):
     site: sites.Site
     name: str | None  # of the weight, if its gradient is wanted
@@ -42,12 +62,13 @@ class _Tap(NamedTuple):
     bias_name: str | None
     input: Tensor
     version: int
-    zero: Tensor
+    outlet: _Outlet
 
 
 class _Tapping(torch.overrides.TorchFunctionMode):
-    def __init__(self, sweep: "Sweep", expected: list[Any]) -> None:
+    def __init__(self, sweep: "Sweep", expected: list[Any], layout: ChannelsLast | None) -> None:
         super().__init__()
+        self.layout = layout
         self.sweep, self.expected, self.level = sweep, expected, internals.transform_level()
         self.reads: list[Any] = []
         self.weights: dict[int, tuple[str, bool, Tensor, Tensor]] = {}  # name, transposed, plain, stand-in
@@ -74,13 +95,20 @@ class _Tapping(torch.overrides.TorchFunctionMode):
         output = func(*args, **kwargs)
         if not output.numel() or not site.input.numel():
             raise Declined("a layer has an empty input or output")
-        zero = self.sweep.anchor.to(output.dtype).expand(self.sweep.samples, *output.shape)
+        held = self.physical(output)
+        if not held.requires_grad or held.numel() != internals.viewed(held).numel():
+            # The gradient must flow here, and be each sample's own.
+            zero = self.sweep.anchor.to(output.dtype).expand(self.sweep.samples, *[1] * output.ndim)
+            output = output + internals.under_vmap(zero, self.level)
+        outlet = _Outlet.of(self.physical(output))
         input = self.physical(site.input).detach()
         name, is_transposed = weight[:2] if weight else (None, False)
         self.sweep.taps.append(
-            _Tap(site, name, is_transposed, bias[0] if bias else None, input, internals.version(input), zero)
+            _Tap(
+                site, name, is_transposed, bias[0] if bias else None, input, internals.version(input), outlet
+            )
         )
-        return output + internals.under_vmap(zero, self.level)
+        return output
 
     def _site(self, func: Any, args: Any, kwargs: Any) -> sites.Site | None:
         if not torch.is_grad_enabled() or internals.is_in_forward_mode() or "out" in kwargs:
@@ -93,7 +121,18 @@ class _Tapping(torch.overrides.TorchFunctionMode):
         return None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, call_name(func)
+        if func in DESCRIPTIONS:
+            return func(*args, **(kwargs or {}))
+        if self.layout is None:
+            return self._call(func, types, args, kwargs or {})
+        args, kwargs, gives_image = self.layout.arguments(func, args, kwargs or {})
+        result = self._call(func, types, args, kwargs)
+        if gives_image:
+            self.layout.note(result)
+        return result
+
+    def _call(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        name = call_name(func)
         if func in _REMEDIES and internals.transform_level() == self.level:
             raise Declined(_REMEDIES[func])
         writes = (
@@ -115,8 +154,11 @@ class _Tapping(torch.overrides.TorchFunctionMode):
         result = self._tapped(func, args, kwargs, site) if site else func(*args, **kwargs)
         if func in _TRANSPOSES and (entry := self.weights.get(id(args[0]))) and result.ndim == 2:
             self.weights[id(result)] = entry[0], not entry[1], entry[2].T, result
-        elif isinstance(result, Tensor) and internals.owns_memory(result):
+        elif isinstance(result, Tensor) and (site or internals.owns_memory(result)):
             self.sweep.bytes_per_sample += result.numel() * result.itemsize
+        if not site and func not in _TRANSPOSES:  # a parameter used here gets its whole gradient
+            used = (each for each in arrays_in((args, kwargs)) if id(each) in self.weights)
+            self.sweep.bytes_per_sample += sum(each.numel() * each.itemsize for each in used)
         return result
 
 
@@ -125,6 +167,7 @@ class Sweep:
 
     def __init__(
         self,
+        layout: ChannelsLast | None,
         session: guard.Session,
         names: list[str],
         function: Callable[[Any, Any], Tensor],
@@ -134,12 +177,8 @@ class Sweep:
     ) -> None:
         """The model must read the `expected` values first, which earlier passes found."""
         subject, data = session.subject, [tensor for tensor in arrays_in((x, y)) if tensor.ndim]
-        self.samples, self.names, self.dtype, self.bytes_per_sample = (
-            len(data[0]),
-            names,
-            subject.result_dtype,
-            0,
-        )
+        self.samples, self.names, self.dtype = len(data[0]), names, subject.result_dtype
+        self.bytes_per_sample = 0
         self.anchor = torch.zeros((), device=subject.device, requires_grad=True)
         self.taps: list[_Tap] = []
         held = {name: session.leaves(name) for name in subject.parameters}
@@ -159,7 +198,7 @@ class Sweep:
             sample = map_arrays(
                 lambda tensor: (next(remaining)[None] if tensor.ndim else tensor).clone(), (x, y)
             )
-            mode = _Tapping(self, expected)
+            mode = _Tapping(self, expected, layout)
             mode.weights |= {id(bound[name]): (name, False, self._plain[name], bound[name]) for name in names}
             with mode:
                 return function(*sample)
@@ -171,12 +210,18 @@ class Sweep:
             self.values = session.run(
                 lambda: torch.func.vmap(one, randomness="different")(self._expanded, *data)
             )
+        if layout:
+            layout.check_unchanged()
+        # An input Jacobian, and the copies that its norm takes.
+        self.bytes_per_sample += (
+            4 * self.values[0].numel() * sum(t[0].nbytes for t in data if t.requires_grad)
+        )
         if rules.host_random_state() != before:
             raise Declined("it draws from Python's or NumPy's generator. Use torch's")
         if any(internals.version(tap.input) != tap.version for tap in self.taps):
             raise Declined("it changes a layer's input in place afterwards")
 
-    def backward(self, weights: Tensor, leaves: list[Tensor], *, is_last: bool) -> list[Tensor | None]:
+    def backward(self, weights: Tensor, leaves: list[Any], *, is_last: bool) -> list[Tensor | None]:
         """The gradients of the values' weighted sum."""
         if not self.values.requires_grad:
             return [None] * len(leaves)
@@ -202,29 +247,35 @@ class Sweep:
         shape = tap.site.groups, len(weight) // tap.site.groups, math.prod(weight.shape[1:])
         if is_transposed and tap.site.is_lookup:
             raise Declined("it looks rows up in a transposed weight")
-        sides = factors(slice(1))
-        is_input_on_right = tap.site.is_input_on_right and not is_transposed
-        return Use(factors, shape, sides[0].shape[2], tap.site.is_lookup, is_input_on_right)
+        positions = signal[0].numel() // signal.shape[tap.site.channel_axis]
+        side = tap.site.input_side
+        return Use(
+            factors, shape, positions, tap.site.is_lookup, side if side is None else side ^ is_transposed
+        )
 
     def gradients(self, weights: Tensor, *, is_last: bool) -> list[Gradients]:
         """For each name, each sample's gradient of its values' weighted sum."""
-        found = self.backward(weights, [*self._expanded, *(tap.zero for tap in self.taps)], is_last=is_last)
+        found = self.backward(
+            weights, [*self._expanded, *(tap.outlet.edge for tap in self.taps)], is_last=is_last
+        )
         wholes = {
             name: g.to_dense().reshape(self.samples, -1).to(self.dtype)
             for name, g in zip(self.names, found)
             if g is not None
         }
         uses: dict[str, list[Use]] = {name: [] for name in self.names}
-        for tap, signal in zip(self.taps, found[len(self.names) :]):
-            if signal is not None and tap.name:
+        for tap, gradient in zip(self.taps, found[len(self.names) :]):
+            if gradient is None:
+                continue
+            signal = tap.outlet.signal(gradient)
+            if tap.name:
                 uses[tap.name].append(self._use(tap, signal))
-            if signal is not None and tap.bias_name:
+            if tap.bias_name:
                 axis = signal.ndim + tap.site.channel_axis
                 total = signal[..., None].sum(
                     [k for k in range(1, signal.ndim + 1) if k != axis], dtype=self.dtype
                 )
                 wholes[tap.bias_name] = total + wholes.get(tap.bias_name, 0)
-        self.bytes_per_sample += sum(whole[0].nbytes for whole in wholes.values())
         like = self.anchor.detach().to(self.dtype)
         return [
             Gradients(self.samples, like.expand(self._plain[name].shape), uses[name], wholes.get(name))

@@ -4,11 +4,14 @@
 """
 
 from types import ModuleType
+from typing import Any
 
 from torch import Tensor
 
+from lipkern._base import arithmetic
 from lipkern._kernels import library, native, plain
-from lipkern._kernels.network import Network, Term
+from lipkern._kernels.network import Network
+from lipkern._kernels.terms import Spread, Term
 
 
 def backend_for(network: Network) -> str:
@@ -21,6 +24,19 @@ def engine_for(network: Network) -> ModuleType:
     return plain if backend_for(network) == "torch" else native
 
 
-def gram(left: list[Term], right: list[Term] | None, paired: bool, result: Tensor) -> None:
-    """Writes the sum of the terms' products into `result`; see `plain.gram`."""
-    (native if library.backend_for(result) else plain).gram(left, right, paired, result)
+def gram(left: list[Any], right: list[Any] | None, paired: bool, result: Tensor) -> None:
+    """Writes the sum of the terms' products into `result`; see `plain.gram`. The sides must be `alike`."""
+    is_summed = len(result) == 1 and not paired
+
+    def rank_one(side: list[Any]) -> list[Term]:
+        return [term.summed() if is_summed else term for term in side if isinstance(term, Term)]
+
+    if terms := rank_one(left):
+        engine = native if library.backend_for(result) else plain
+        engine.gram(terms, rank_one(right) if right else None, paired, result)
+    else:
+        result.zero_()
+    for index, term in enumerate(left):
+        if isinstance(term, Spread):
+            with arithmetic.plain_values(result.device):
+                term.add_gram(right[index] if right else None, paired, result)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from lipkern._kernels import bottleneck, operators  # noqa: F401 (importing registers the operators)
-from lipkern._kernels.network import Network, Objective, Term
+from lipkern._kernels.network import Network, Objective
+from lipkern._kernels.terms import Term
 
 _OPS = torch.ops.lipkern
 
@@ -54,6 +55,6 @@ def input_norms(network: Network, x: Tensor, p: float) -> tuple[Tensor, Tensor, 
 
 
 def gram(left: list[Term], right: list[Term] | None, paired: bool, result: Tensor) -> None:
-    inputs, signals, offsets = zip(*left)
+    inputs, signals, offsets, _ = zip(*left)
     others = ([term.inputs for term in right], [term.signals for term in right]) if right else ([], [])
     _OPS.gram.default(inputs, signals, *others, offsets, paired, result)

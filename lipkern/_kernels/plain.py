@@ -8,7 +8,8 @@ from torch import Tensor
 
 from lipkern._base import arithmetic, memory
 from lipkern._kernels import bottleneck, layers, spectral
-from lipkern._kernels.network import Loss, Network, Objective, Term, split_flat
+from lipkern._kernels.network import Loss, Network, Objective, split_flat
+from lipkern._kernels.terms import Term
 
 
 def working_bytes(network: Network, directions: int = 1) -> int:

@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lipkern._base import memory
 from lipkern._kernels.layers import lengths
+from lipkern._kernels.terms import Spread, Summand, Term, as_held, row_products
 
 Samples = slice | Tensor
 _CACHE_SHARES = 4  # unfolded inputs and formed gradients are made in this share of a chunk, to stay in cache
@@ -28,19 +30,16 @@ class Use(NamedTuple):
     shape: tuple[int, int, int]  # groups, rows, columns
     positions: int
     is_lookup: bool = False
-    is_input_on_right: bool = False  # whether right is the same for every output
+    input_side: int | None = None  # which of the two is the same for every output, for a matrix product
 
 
-def _inner(u: Tensor, v: Tensor) -> Tensor:
-    """[n, groups, T, S]: the inner products of rows."""
-    if not u.is_floating_point():
-        return _inner(v, u).mT if v.is_floating_point() else u[..., None] == v[..., None, :]
-    return u @ v.mT if v.is_floating_point() else u.gather(3, v[:, :, None].expand(-1, -1, u.shape[2], -1))
-
-
-def row_lengths(rows: Tensor) -> Tensor:
+def _row_lengths(rows: Tensor) -> Tensor:
     """As `lengths`, but rescaling only the rows that need it."""
-    found = rows.square().sum(-1).sqrt()
+    # `vector_norm` makes no copy, but adds in a simple loop, which stays accurate only if it is short.
+    pieces = rows.unflatten(-1, (-1, math.gcd(rows.shape[-1], 256))) if rows.shape[-1] else rows[..., None]
+    found = (
+        (torch.linalg.vector_norm(pieces, dim=-1) if pieces.shape[-1] >= 32 else rows).square().sum(-1).sqrt()
+    )
     limits = torch.finfo(rows.dtype)
     if rows.shape[-1] and (unsafe := ~((found > limits.tiny**0.4) & (found < limits.max**0.4))).any():
         found[unsafe] = lengths(rows[unsafe])
@@ -67,12 +66,6 @@ class Gradients(NamedTuple):
             for use in self.uses
         )
 
-    def _as_held(self, product: Tensor) -> Tensor:
-        """From [..., rows, columns] to the parameter's own order."""
-        if self.like.ndim < 3:
-            return product
-        return product.unflatten(-1, (-1, self.like.shape[1])).mT.flatten(-2)
-
     def formed(
         self, among: Tensor | None = None, *, any_order: bool = False
     ) -> Iterator[tuple[Samples, Tensor]]:
@@ -87,7 +80,7 @@ class Gradients(NamedTuple):
                     )
                 else:
                     part = left.mT @ right
-                    part = part if any_order and self.whole is None else self._as_held(part)
+                    part = part if any_order and self.whole is None else as_held(part, self.like.shape)
                 total = part.flatten(1) if total is None else part.flatten(1).add_(total)
             if total is None:
                 total = self.like.new_zeros(
@@ -105,7 +98,9 @@ class Gradients(NamedTuple):
                 step = memory.samples_per_chunk(per_row, right.device)
                 for start in range(0, right.shape[2], step):
                     rows = slice(start, start + step)
-                    pairs = _inner(right[:, :, rows], other_right).mul_(_inner(left[:, :, rows], other_left))
+                    pairs = row_products(right[:, :, rows], other_right).mul_(
+                        row_products(left[:, :, rows], other_left)
+                    )
                     square += pairs.sum((1, 2, 3)) * (1 if other == index else 2)
                     if other == index:
                         own.append(pairs.diagonal(start, 2, 3).flatten(1).double())
@@ -126,7 +121,7 @@ class Gradients(NamedTuple):
                     norms[some] = self._squares_by_pairs(some).sqrt().to(norms.dtype)
                 (among,) = norms.isnan().nonzero(as_tuple=True)
         for some, gradients in self.formed(among, any_order=True):
-            norms[some] = row_lengths(gradients)
+            norms[some] = _row_lengths(gradients)
         return norms
 
     def weighted_sum(self, weights: Tensor, kept: Tensor | None = None) -> Tensor:
@@ -148,16 +143,25 @@ class Gradients(NamedTuple):
                     total.view(use.shape[1:]).index_add_(0, left.flatten(), right.flatten(0, 2))
                     continue
                 left, right = (factor.transpose(0, 1).flatten(1, 2) for factor in (left, right))
-                part = self._as_held(left.mT @ right).flatten()
+                part = as_held(left.mT @ right, self.like.shape).flatten()
                 total = part if total is None else total.add_(part)
         return self.like.new_zeros(self.like.shape) if total is None else total.view(self.like.shape)
 
-    def rank_one(self) -> tuple[Tensor, Tensor] | None:
-        """The input [N, columns] and signal [N, rows] of a weight that is used once, on one vector."""
-        if self.whole is not None or len(self.uses) != 1:
-            return None
-        (use,) = self.uses
-        if not use.is_input_on_right or use.positions != 1:
-            return None
-        signal, input = use.factors(slice(None))
-        return input.flatten(1), signal.flatten(1)
+    def summand(self, tile: int) -> Summand:
+        """As the NTK's term for one output, in the form that costs least for `tile` samples at a time."""
+        if self.whole is None and len({use.shape for use in self.uses}) == 1:
+            first, positions = self.uses[0], sum(use.positions for use in self.uses)
+            if positions == 1 and first.input_side is not None:
+                sides = [factor.flatten(1) for factor in first.factors(slice(None))]
+                inputs, signals = sides[first.input_side], sides[1 - first.input_side]
+                return Term(inputs, signals[:, None], 0.0, is_transposed=first.input_side == 0)
+            (groups, rows, columns), is_dense = first.shape, not all(use.is_lookup for use in self.uses)
+            held = positions * (columns + is_dense * rows)
+            if groups == 1 and held * max(1, positions / (1 + 2 * positions / tile)) < rows * columns:
+                lefts, rights = zip(*(use.factors(slice(None)) for use in self.uses))
+                lefts = tuple(
+                    F.one_hot(left, rows).to(self.like.dtype) if is_dense and use.is_lookup else left
+                    for left, use in zip(lefts, self.uses)
+                )
+                return Spread.orthogonalised(torch.cat(lefts, 2), torch.cat(rights, 2), self.like.shape)
+        return Term.whole(torch.cat([rows for _, rows in self.formed()])[:, None])

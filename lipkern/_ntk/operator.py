@@ -15,7 +15,7 @@ from lipkern._base.distributed import Team
 from lipkern._base.errors import finite_number, positive_number, whole_number
 from lipkern._capture.rules import Selector
 from lipkern._capture.subject import Subject
-from lipkern._kernels.network import alike
+from lipkern._kernels.terms import alike
 from lipkern._ntk import iterative
 from lipkern._ntk.dense import read_kernel, shared_facts
 from lipkern._paths import Path
@@ -143,8 +143,8 @@ class NTKOperator:
                     else kernel.terms(self._right.take(start, stop), "separate")
                 )
                 for one, other in zip(*alike(terms, others)):
-                    inputs = (one.inputs * other.inputs).sum(1, keepdim=True) + one.offset
-                    result[start:stop] += inputs * (one.signals * other.signals).sum(2)
+                    with arithmetic.plain_values(self.device):
+                        result[start:stop] += one.diagonal(other)
         return result.flatten()
 
     def _require_symmetric(self, method: str) -> None:

@@ -12,7 +12,7 @@ from lipkern._base import memory
 from lipkern._base.data import Batch
 from lipkern._capture.rules import Selector
 from lipkern._capture.subject import Subject
-from lipkern._kernels.network import Term
+from lipkern._kernels.terms import Term
 from lipkern._ntk.dense import read_kernel
 from lipkern._ntk.tiles import Kernel
 from lipkern._paths import FusedPath
@@ -43,7 +43,7 @@ def _without_noise(matrices: Tensor) -> Tensor:
 
 def _least_of_term(term: Term) -> float:
     """Schur's bound on the smallest eigenvalue of one layer's part of the kernel."""
-    inputs, signals, offset = term
+    inputs, signals, offset, _ = term
     if inputs.shape[1] + bool(offset) < len(inputs) or signals.shape[2] < signals.shape[1]:
         return 0.0
     return (
@@ -55,7 +55,7 @@ def _lower_bound(kernel: Kernel, batch: Batch) -> float:
     """It needs weights that are used once, on one vector per sample, and a layer as wide as N."""
     if not isinstance(kernel.path, FusedPath) or max(kernel.path.network.widths) + 1 < batch.size:
         return 0.0
-    return sum(map(_least_of_term, kernel.terms(batch, "paired")))
+    return sum(_least_of_term(term) for term in kernel.terms(batch, "paired") if isinstance(term, Term))
 
 
 def ntk_spectrum(

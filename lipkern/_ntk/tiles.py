@@ -11,7 +11,7 @@ from lipkern import _kernels as kernels
 from lipkern._base import memory
 from lipkern._base.data import Batch
 from lipkern._base.progress import shown
-from lipkern._kernels.network import Term, alike, joined_terms
+from lipkern._kernels.terms import Summand, alike, joined
 from lipkern._paths import Path
 from lipkern._paths.path import Pairing
 
@@ -21,7 +21,6 @@ FORMS: dict[str, Pairing] = {
     "full": "paired",
     "matrix": "paired",
 }
-_FACTOR_BYTES = 1 << 30  # of factors held at once; the Gram packs a copy of those it works on
 
 
 def form_shape(form: str, rows: int, columns: int, outputs: int) -> tuple[int, ...]:
@@ -44,11 +43,11 @@ class Kernel(NamedTuple):
         own = self.path.subject.result_dtype.itemsize * self.path.term_elements(self.names, self.outputs)
         return max(own, self.other.bytes_per_sample) if self.other else own
 
-    def terms(self, batch: Batch, pairing: Pairing) -> list[Term]:
+    def terms(self, batch: Batch, pairing: Pairing) -> list[Summand]:
         chunks = batch.chunks(self.chunk_size or batch.size)
-        return joined_terms([self.path.kernel_terms(chunk, self.names, pairing) for _, chunk in chunks])
+        return joined([self.path.kernel_terms(chunk, self.names, pairing) for _, chunk in chunks])
 
-    def right_terms(self, batch: Batch, pairing: Pairing) -> list[Term]:
+    def right_terms(self, batch: Batch, pairing: Pairing) -> list[Summand]:
         return (self.other or self).terms(batch, pairing)
 
     def dense(
@@ -58,7 +57,7 @@ class Kernel(NamedTuple):
         rows, columns, pairing = x1.size, (x2 or x1).size, FORMS[form]
         if not self.names:
             return (_in_form(form, self._empty(rows, columns, pairing)) if out is None else out).zero_()
-        step = max(1, _FACTOR_BYTES // (2 * self.bytes_per_sample))
+        step = max(1, memory.FACTOR_BYTES // (2 * self.bytes_per_sample))
         if out is None:
             blocks = self._empty(rows, columns, pairing)
             if blocks.numel() and max(rows, columns) <= step:
@@ -79,7 +78,7 @@ class Kernel(NamedTuple):
         )
 
     @staticmethod
-    def _gram(left: list[Term], right: list[Term] | None, blocks: Tensor) -> None:
+    def _gram(left: list[Summand], right: list[Summand] | None, blocks: Tensor) -> None:
         if right:
             left, right = alike(left, right)
         kernels.gram(left, right, blocks.shape[2] > 1, blocks.flatten(3).flatten(1, 2))
@@ -87,8 +86,8 @@ class Kernel(NamedTuple):
     def _fill(
         self, blocks: Tensor, x1: Batch, x2: Batch | None, pairing: Pairing, step: int, progress: bool
     ) -> None:
-        @functools.lru_cache(maxsize=max(2, _FACTOR_BYTES // (step * self.bytes_per_sample)))
-        def terms(batch: Batch, start: int) -> list[Term]:
+        @functools.lru_cache(maxsize=max(2, memory.FACTOR_BYTES // (step * self.bytes_per_sample)))
+        def terms(batch: Batch, start: int) -> list[Summand]:
             return (self.terms if batch is x1 else self.right_terms)(batch.take(start, start + step), pairing)
 
         corners = [(i, j) for i in range(0, x1.size, step) for j in range(0, x2.size if x2 else i + 1, step)]

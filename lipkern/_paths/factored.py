@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lipkern._base import memory
 from lipkern._base.data import Batch, arrays_in, call_model
 from lipkern._capture import guard, rules
 from lipkern._capture.recorder import Declined
@@ -14,10 +15,10 @@ from lipkern._capture.rules import LossFunction, Selector
 from lipkern._capture.subject import Subject
 from lipkern._capture.taps import Sweep
 from lipkern._kernels import spectral
-from lipkern._kernels.network import Term, joined_terms
+from lipkern._kernels.terms import Summand, alike, joined, of_outputs, reordered
 from lipkern._paths.loop import LoopPath
 from lipkern._paths.path import Explanation, Pairing, Path, Piece, Visitor
-from lipkern._paths.sweeper import FIRST_SAMPLES, Sweeper, Work
+from lipkern._paths.sweeper import FEW_SAMPLES, Sweeper, Work
 
 _MOST_OUTPUTS = 64  # beyond this, a Jacobian product is cheaper by the loop's second derivative
 
@@ -73,9 +74,7 @@ class FactoredPath(LoopPath):
 
         names = [name for name, parameter in self.subject.parameters.items() if parameter.requires_grad]
         counts: list[int] = []
-        few = (
-            batch.take(0, FIRST_SAMPLES) if batch.size else Batch(*batch.sample(0), batch.device, batch.dtype)
-        )
+        few = batch.take(0, FEW_SAMPLES) if batch.size else Batch(*batch.sample(0), batch.device, batch.dtype)
 
         def count_factored(sweep: Sweep, *_: Any) -> int:
             return sum(bool(each.uses) for each in sweep.gradients(sweep.values.new_ones(()), is_last=True))
@@ -115,47 +114,27 @@ class FactoredPath(LoopPath):
         rows = self._rows(batch, [], lambda sweep, *_: sweep.values.detach())
         return super().outputs(batch) if rows is None else rows
 
-    def _terms(self, sweep: Sweep, places: Tensor, data: Any) -> tuple[Tensor, list[Term]]:
-        outputs, spoilt = sweep.values.shape[1], rules.spoilt_samples(data[0])[:, None, None]
-        columns = []
-        for output in range(outputs):
-            each = sweep.gradients(_unit(sweep, output), is_last=output + 1 == outputs)
-            columns.append(
-                [g.rank_one() or (None, torch.cat([rows for _, rows in g.formed()])) for g in each]
-            )
-        terms = []
-        for same in zip(*columns):
-            signals, inputs = (
-                torch.stack([signal for _, signal in same], 1).masked_fill_(spoilt, math.nan),
-                same[0][0],
-            )
-            terms.append(
-                Term(signals[:, 0, :0], signals, 1.0) if inputs is None else Term(inputs, signals, 0.0)
-            )
-        return places, terms
+    def _terms(self, sweep: Sweep, places: Tensor, data: Any) -> tuple[Tensor, list[Summand]]:
+        outputs, spoilt = sweep.values.shape[1], rules.spoilt_samples(data[0])
+        whole_bytes = sweep.dtype.itemsize * outputs * self.direction_size(sweep.names)
+        tile = max(1, memory.FACTOR_BYTES // (2 * whole_bytes + 1))
+        by_output = [
+            [each.summand(tile) for each in sweep.gradients(_unit(sweep, o), is_last=o + 1 == outputs)]
+            for o in range(outputs)
+        ]
+        return places, [of_outputs(same, spoilt) for same in zip(*alike(*by_output))]
 
-    def kernel_terms(self, batch: Batch, names: list[str], pairing: Pairing) -> list[Term]:
-        parts: list[tuple[Tensor, list[Term]]] = []
-        if (
-            self.sweeper.run(
-                batch,
-                names,
-                self._output_of,
-                self._terms,
-                parts.append,
-            )
-            < batch.size
-        ):
+    def kernel_terms(self, batch: Batch, names: list[str], pairing: Pairing) -> list[Summand]:
+        parts: list[tuple[Tensor, list[Summand]]] = []
+        if self.sweeper.run(batch, names, self._output_of, self._terms, parts.append) < batch.size:
             return super().kernel_terms(batch, names, pairing)
         order = torch.cat([places for places, _ in parts]).argsort()
-        joined = joined_terms([terms for _, terms in parts])
-        terms = [Term(a[order], g[order], offset) for a, g, offset in joined if g.numel()]
-        return [term.summed() for term in terms] if pairing == "summed" else terms
+        return [reordered(term, order) for term in joined([terms for _, terms in parts]) if term[1].numel()]
 
     def term_elements(self, names: list[str], outputs: int) -> int:
         if not self._term_elements and self.example.size and outputs <= _MOST_OUTPUTS:
             terms = self.kernel_terms(self.subject.batch(self.example.take(0, 1).x), names, "paired")
-            self._term_elements = sum(term.inputs.numel() + term.signals.numel() for term in terms)
+            self._term_elements = sum(term[0].numel() + term[1].numel() for term in terms)
         return self._term_elements or super().term_elements(names, outputs)
 
     def pull_back(self, batch: Batch, names: list[str], weights: Tensor) -> Tensor:
@@ -202,7 +181,6 @@ class FactoredPath(LoopPath):
             self._input_rows(sweep, data[0], _unit(sweep, o), is_last=o + 1 == outputs)
             for o in range(outputs)
         ]
-        sweep.bytes_per_sample += 4 * outputs * rows[0][0].nbytes
         return torch.stack(rows, 1)
 
     def input_jacobians(self, batch: Batch) -> Tensor:

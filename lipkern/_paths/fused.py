@@ -14,7 +14,8 @@ from lipkern._capture.chain import Chain
 from lipkern._capture.rules import LossFunction
 from lipkern._capture.subject import Subject
 from lipkern._kernels import layers, library, plain
-from lipkern._kernels.network import Loss, Network, Objective, Term, flat_size, split_flat
+from lipkern._kernels.network import Loss, Network, Objective, flat_size, split_flat
+from lipkern._kernels.terms import Summand, Term
 from lipkern._paths.factored import FactoredPath
 from lipkern._paths.path import Explanation, Pairing, Path, Piece, Sums, Visitor
 
@@ -160,13 +161,11 @@ class FusedPath(Path):
         )
         return visit(torch.arange(len(x), device=x.device), piece)
 
-    def kernel_terms(self, batch: Batch, names: list[str], pairing: Pairing) -> list[Term]:
+    def kernel_terms(self, batch: Batch, names: list[str], pairing: Pairing) -> list[Summand]:
         inputs, signals = self.engine.factors(self.network, self.rows(batch))
         slopes = signals[-1]
         signals[-1] = torch.diag_embed(slopes) if pairing == "paired" else slopes[:, :, None]
-        if pairing == "summed":
-            signals = [signal.flatten(1)[:, None] for signal in signals]
-        terms = [
+        terms: list[Summand] = [
             Term(a if weight in names else a[:, :0], g, float(bias in names))
             for a, g, weight, bias in zip(inputs, signals, self.chain.names[::2], self.chain.names[1::2])
             if weight in names or bias in names

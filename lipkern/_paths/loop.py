@@ -13,7 +13,7 @@ from lipkern._capture import guard, rules
 from lipkern._capture.rules import LossFunction, Selector
 from lipkern._capture.subject import Subject
 from lipkern._kernels import layers, spectral
-from lipkern._kernels.network import Term, joined_terms
+from lipkern._kernels.terms import Summand, Term, joined
 from lipkern._kernels.uses import Gradients
 from lipkern._paths.path import Pairing, Path, Piece, Sums, Visitor
 
@@ -152,16 +152,15 @@ class LoopPath(Path):
         self.visit_gradients(batch, loss, names, add)
         return Sums(totals[:-2], *totals[-2:])
 
-    def kernel_terms(self, batch: Batch, names: list[str], pairing: Pairing) -> list[Term]:
+    def kernel_terms(self, batch: Batch, names: list[str], pairing: Pairing) -> list[Summand]:
         """One for each name, as the factored path has them."""
         with guard.session(self.subject) as session:
             jacobians = [
                 self._jacobian(*sample)[None] for sample in self._sample_outputs(session, batch, names)
             ]
-        (whole,) = joined_terms([[Term(jacobian[:, 0, :0], jacobian, 1.0)] for jacobian in jacobians])
-        blocks = whole.signals.split([self.subject.parameters[name].numel() for name in names], 2)
-        terms = [whole._replace(signals=block) for block in blocks if block.numel()]
-        return [term.summed() for term in terms] if pairing == "summed" else terms
+        whole = joined([[Term.whole(jacobian)] for jacobian in jacobians])[0][1]
+        blocks = whole.split([self.subject.parameters[name].numel() for name in names], 2)
+        return [Term.whole(block) for block in blocks if block.numel()]
 
     def term_elements(self, names: list[str], outputs: int) -> int:
         return outputs * self.direction_size(names)

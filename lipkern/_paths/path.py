@@ -13,7 +13,7 @@ from lipkern._base import arithmetic
 from lipkern._base.data import Batch
 from lipkern._capture.rules import LossFunction
 from lipkern._capture.subject import Subject
-from lipkern._kernels.network import Term
+from lipkern._kernels.terms import Summand
 from lipkern._kernels.uses import Gradients
 
 # How a kernel treats several outputs: summed, one matrix for each, or every pair in one matrix.
@@ -103,7 +103,7 @@ class Path(abc.ABC):
     def gradient_sums(self, batch: Batch, loss: LossFunction | None, names: list[str]) -> Sums: ...
 
     @abc.abstractmethod
-    def kernel_terms(self, batch: Batch, names: list[str], pairing: Pairing) -> list[Term]:
+    def kernel_terms(self, batch: Batch, names: list[str], pairing: Pairing) -> list[Summand]:
         """At least one term; their Gram is the NTK."""
 
     @abc.abstractmethod

@@ -1,6 +1,7 @@
 """Runs a batch as sweeps of bounded memory, until one meets an obstacle."""
 
 import contextlib
+import functools
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,16 +13,16 @@ from torch import Tensor, nn
 from lipkern._base import internals, memory
 from lipkern._base.data import Batch, arrays_in, map_arrays
 from lipkern._capture import guard
+from lipkern._capture.layout import ChannelsLast
 from lipkern._capture.recorder import Declined
 from lipkern._capture.subject import Subject
 from lipkern._capture.taps import Diverged, Sweep
 
 Result = TypeVar("Result")
-Work = Callable[
-    [Sweep, Tensor, Any], Result
-]  # takes a sweep, its samples' places in the batch, and their data
+# Takes a sweep, its samples' places in the batch, and their data.
+Work = Callable[[Sweep, Tensor, Any], Result]
 _CHUNKS_PER_SWEEP = 24  # a sweep holds this many times what an MLP's chunk does
-FIRST_SAMPLES = 2  # they show how much memory a sample takes
+FEW_SAMPLES = 3  # so many go in one sweep, however large they are
 
 
 def _obstacle(subject: Subject) -> str | None:
@@ -42,38 +43,37 @@ class Sweeper:
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
         self.obstacle = _obstacle(subject)  # why the model needs the loop, once that is known
+        self._channels_last = subject.device.type == "cpu" and any(
+            parameter.ndim == 4 for parameter in subject.parameters.values()
+        )
+
+    def _sweep(self, *arguments: Any) -> Sweep:
+        if self._channels_last:
+            try:
+                return Sweep(ChannelsLast(), *arguments)
+            except Exception:  # if the order in memory was not the cause, it comes again
+                self._channels_last = False
+        return Sweep(None, *arguments)
 
     def _groups(
-        self,
-        session: guard.Session,
-        batch: Batch,
-        start: int,
-        names: list[str],
-        function: Any,
-        work: Work[Result],
-        *,
-        of_inputs: bool,
-    ) -> tuple[list[Result], int]:
-        """Runs the batch in groups that read the same values. Also returns the bytes that a sample took."""
+        self, session: guard.Session, batch: Batch, names: list[str], function: Any, *, of_inputs: bool
+    ) -> Iterator[tuple[Sweep, Tensor, Any]]:
+        """Runs the batch in groups that read the same values."""
         pending: list[tuple[Tensor, list[Any]]] = [(torch.arange(batch.size, device=batch.device), [])]
-        whole, results, size = (batch.inputs(), batch.targets()), [], 0
+        whole = batch.inputs(), batch.targets()
         while pending:
             places, expected = pending.pop()
             x, y = map_arrays(lambda tensor: tensor[places] if tensor.ndim else tensor, whole)  # noqa: B023
             for tensor in arrays_in(x) if of_inputs else ():
                 tensor.requires_grad_(tensor.ndim > 0 and tensor.is_floating_point())
             try:
-                sweep = Sweep(session, names, function, x, y, expected)
+                yield self._sweep(session, names, function, x, y, expected), places, (x, y)
             except Diverged as split:
                 if split.values.isnan().any():
                     raise Declined("it reads a NaN into Python") from None
                 pending += [
                     (places[split.values == v], [*split.earlier, v.item()]) for v in split.values.unique()
                 ]
-                continue
-            results.append(work(sweep, start + places, (x, y)))
-            size = max(size, sweep.bytes_per_sample)
-        return results, size
 
     @contextlib.contextmanager
     def _attempt(self) -> Iterator[guard.Session]:
@@ -102,24 +102,22 @@ class Sweeper:
         of_inputs: bool = False,
     ) -> int:
         """Calls `use` on the result of each group's work. Returns the samples done before an obstacle."""
-        start, step = 0, batch.size if batch.size <= FIRST_SAMPLES + 1 else FIRST_SAMPLES
+        groups = functools.partial(self._groups, names=names, function=function, of_inputs=of_inputs)
+        start = size = 0
+        if batch.size > FEW_SAMPLES and not self.obstacle:
+            with self._attempt() as session:  # one forward pass shows how much memory a sample takes
+                size = next(groups(session, batch.take(0, 1)))[0].bytes_per_sample
         while start < batch.size and not self.obstacle:
+            stop = min(batch.size, start + memory.samples_per_chunk(size // _CHUNKS_PER_SWEEP, batch.device))
+            results = []
             with self._attempt() as session:
-                results, size = self._groups(
-                    session,
-                    batch.take(start, start + step),
-                    start,
-                    names,
-                    function,
-                    work,
-                    of_inputs=of_inputs,
-                )
+                for sweep, places, data in groups(session, batch.take(start, stop)):
+                    results.append(work(sweep, start + places, data))
+                    size = max(size, sweep.bytes_per_sample)
+                    del sweep  # before the next is made
             if self.obstacle:
                 break
             while results:
                 use(results.pop())
-            start, step = (
-                min(batch.size, start + step),
-                memory.samples_per_chunk(size // _CHUNKS_PER_SWEEP, batch.device),
-            )
+            start = stop
         return start

@@ -70,7 +70,7 @@ def test_a_network_too_large_for_a_fused_sweep(target):
     "model", [mlp(4, 6, 4), Net(lambda m, x: x + m.a(m.a(x).tanh()))], ids=["fused", "loop"]
 )
 def test_factors_that_do_not_fit_go_in_tiles(target, monkeypatch, model, form):
-    monkeypatch.setattr(tiles, "_FACTOR_BYTES", 4000)
+    monkeypatch.setattr(memory, "FACTOR_BYTES", 4000)
     model, x = copy.deepcopy(model).to(target.device), torch.randn(17, 4)
     check(empirical_ntk, model, x, form=form)
     check(empirical_ntk, model, x[:3], x, form=form)
