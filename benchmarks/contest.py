@@ -31,12 +31,14 @@ class Contest:
 
 
 def relative_error(result: Tensor, exact: Tensor) -> float:
-    return ((result - exact).abs().max() / exact.abs().max()).item()
+    largest = exact.abs().max().clamp(min=torch.finfo(exact.dtype).tiny)
+    return ((result - exact).abs().max() / largest).item()
 
 
 def require_accuracy(ours: Tensor, theirs: Tensor, exact: Tensor) -> float:
-    """Our error over the largest entry, which may be 5e-6 or thrice float32 torch's own."""
-    error, allowed = relative_error(ours, exact), max(5e-6, 3 * relative_error(theirs, exact))
+    """Our error over the largest entry: 5e-6 or thrice float32 torch's own may pass, and 1e-10 in float64."""
+    least = 1e-10 if ours.dtype is torch.float64 else 5e-6
+    error, allowed = relative_error(ours, exact), max(least, 3 * relative_error(theirs, exact))
     if not error <= allowed:
         raise SystemExit(f"wrong result: error {error:.2g}, allowed {allowed:.2g}")
     return error
@@ -49,6 +51,7 @@ def hold(contest: Contest, device: str, rounds: int, peak_flops: float) -> dict[
             contender.call()
         entries[label] = {"peak_bytes": measure.peak_bytes(contender.call, device), "scale": contender.scale}
     calls = {label: contender.call for label, contender in contest.contenders.items()}
+    measure.wake_cores()
     for label, timing in measure.race(calls, device, rounds).items():
         entries[label] |= {
             key: value * entries[label]["scale"] for key, value in dataclasses.asdict(timing).items()

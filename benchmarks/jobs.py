@@ -69,28 +69,31 @@ def _flops(job: str, widths: tuple[int, ...], samples: int) -> float | None:
     return 2 * samples * (forward + backward + gram)
 
 
-def _clear_of_kinks(layers: rivals.Layers, x: Tensor) -> Tensor:
-    """Within rounding of a ReLU's kink, either gate is a right answer."""
+def _clear_of_kinks(layers: rivals.Layers, activation: rivals.Activation, x: Tensor) -> Tensor:
+    """Within rounding of a kink, either gate is a right answer."""
     clear = torch.ones_like(x[:, 0], dtype=torch.bool)
     for weight, bias in layers[:-1]:
         x = torch.addmm(bias, x, weight.T)
         clear &= x.abs().amin(1) > 1e-5
-        x = x.relu()
+        x = activation.value(x)
     return clear
 
 
-def _check(workload: Workload, model: nn.Sequential, x: Tensor, y: Tensor) -> float:
-    job, layers = workload.job, rivals.layers_of(model)
-    by_hand = functools.partial(rivals.BY_HAND[job], activation=rivals.ACTIVATIONS[workload.activation])
-    count = 50 if job == "features" else 1019  # ragged in tiles and in blocks
-    x, y = x[:count], y[:count]
-    if workload.activation == "relu":
-        clear = _clear_of_kinks(layers, x)
+def check(job: str, name: str, model: nn.Sequential, x: Tensor, y: Tensor) -> float:
+    layers, activation = rivals.layers_of(model), rivals.ACTIVATIONS[name]
+    by_hand = functools.partial(rivals.BY_HAND[job], activation=activation)
+    if name in ("relu", "leaky_relu"):
+        clear = _clear_of_kinks(layers, activation, x)
         x, y = x[clear], y[clear]
     ours = public_call(lipkern, job, model, x, y)
     exact = by_hand([(w.double(), b.double()) for w, b in layers], x=x.double(), y=y.double())
     ours = torch.stack(list(ours.values()), 1) if job == "norms" else ours
     return require_accuracy(ours, by_hand(layers, x=x, y=y), exact)
+
+
+def _check(workload: Workload, model: nn.Sequential, x: Tensor, y: Tensor) -> float:
+    count = 50 if workload.job == "features" else 1019  # ragged in tiles and in blocks
+    return check(workload.job, workload.activation, model, x[:count], y[:count])
 
 
 def contest(workload: Workload, device: str) -> Contest:
@@ -124,8 +127,8 @@ def contest(workload: Workload, device: str) -> Contest:
     contenders["reference"] = Contender(
         lambda: public_call(lipkern.reference, job, model, x[:few], y[:few]), samples / few, warms_up=False
     )
-    check = functools.partial(_check, workload, model, x, y)
-    return Contest(describe(widths, name, samples), contenders, check, _flops(job, widths, samples))
+    checked = functools.partial(_check, workload, model, x, y)
+    return Contest(describe(widths, name, samples), contenders, checked, _flops(job, widths, samples))
 
 
 def ten_million(device: str) -> Contest:
@@ -134,8 +137,11 @@ def ten_million(device: str) -> Contest:
     model = network(workload.widths, workload.activation, device)
     x, y = torch.randn(samples, 2, device=device), torch.randn(samples, 1, device=device)
     ours = Contender(lambda: lipkern.grad_norms(model, x, y, _SUMMED_SQUARES))
-    check, flops = functools.partial(_check, workload, model, x, y), _flops("norms", workload.widths, samples)
-    return Contest(describe(*workload[1:3], samples), {"lipkern": ours}, check, flops)
+    checked, flops = (
+        functools.partial(_check, workload, model, x, y),
+        _flops("norms", workload.widths, samples),
+    )
+    return Contest(describe(*workload[1:3], samples), {"lipkern": ours}, checked, flops)
 
 
 CONTESTS = {name: functools.partial(contest, workload) for name, workload in WORKLOADS.items()}

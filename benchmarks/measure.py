@@ -57,7 +57,6 @@ def wake_cores() -> None:
 
 def race(calls: dict[str, Call], device: str, rounds: int) -> dict[str, Timing]:
     """The calls take turns, so that a slow spell of the machine falls on all of them."""
-    wake_cores()
     medians: dict[str, list[float]] = {label: [] for label in calls}
     for label in [*calls] * rounds:
         if medians[label] and medians[label][0] > _LONG:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call, grad, jacfwd, jacrev, vmap
 
@@ -24,10 +25,35 @@ def _cosine(s: float) -> Activation:
     )
 
 
+_ATEN = torch.ops.aten
+
+
+def _one(like: Tensor) -> Tensor:
+    return like.new_ones(()).expand_as(like)
+
+
+def _gelu(form: str) -> Activation:
+    return Activation(
+        lambda: nn.GELU(form),
+        lambda a: F.gelu(a, approximate=form),
+        lambda a, z: _ATEN.gelu_backward(_one(a), a, approximate=form),
+    )
+
+
 ACTIVATIONS = {
     "tanh": Activation(nn.Tanh, torch.tanh, lambda a, z: 1 - z * z),
     "relu": Activation(nn.ReLU, torch.relu, lambda a, z: (a > 0).to(a.dtype)),
     "sin": Activation(lipkern.nn.Sin, torch.sin, lambda a, z: torch.cos(a)),
+    "leaky_relu": Activation(
+        nn.LeakyReLU, F.leaky_relu, lambda a, z: _ATEN.leaky_relu_backward(_one(a), a, 0.01, False)
+    ),
+    "elu": Activation(nn.ELU, F.elu, lambda a, z: (z + 1).clamp_(max=1)),
+    "sigmoid": Activation(nn.Sigmoid, torch.sigmoid, lambda a, z: z * (1 - z)),
+    "softplus": Activation(nn.Softplus, F.softplus, lambda a, z: a.sigmoid()),
+    "gelu": _gelu("none"),
+    "gelu_tanh": _gelu("tanh"),
+    "silu": Activation(nn.SiLU, F.silu, lambda a, z: _ATEN.silu_backward(_one(a), a)),
+    "cos": _cosine(1.0),
     "cos5": _cosine(5.0),
     "cos30": _cosine(30.0),
 }
@@ -37,46 +63,64 @@ def layers_of(model: nn.Sequential) -> Layers:
     return [(m.weight.detach(), m.bias.detach()) for m in model if isinstance(m, nn.Linear)]
 
 
-def sweep(
-    layers: Layers, activation: Activation, x: Tensor, y: Tensor | None = None
-) -> tuple[list[Tensor], list[Tensor]]:
-    """Each layer's inputs and backward signals; the seed is that of the summed squares, or 1 without y."""
+def forward(layers: Layers, activation: Activation, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    """Each layer's inputs, and the hidden layers' slopes."""
     inputs, slopes = [x], []
     for weight, bias in layers[:-1]:
         a = torch.addmm(bias, inputs[-1], weight.T)
         inputs.append(activation.value(a))
         slopes.append(activation.slope(a, inputs[-1]))
-    weight, bias = layers[-1]
-    signals = [torch.ones_like(x[:, :1]) if y is None else 2 * (torch.addmm(bias, inputs[-1], weight.T) - y)]
+    return inputs, slopes
+
+
+def backward(layers: Layers, slopes: list[Tensor], seed: Tensor) -> list[Tensor]:
+    """Each layer's signals."""
+    signals = [seed]
     for (weight, _), slope in zip(layers[:0:-1], slopes[::-1]):
         signals.insert(0, (signals[0] @ weight) * slope)
-    return inputs, signals
+    return signals
+
+
+def _every_output(layers: Layers, slopes: list[Tensor]) -> list[Tensor]:
+    """The hidden layers' signals, [N, outputs, out]."""
+    slopes = [slope[:, None] for slope in slopes]
+    return backward(layers[:-1], slopes[:-1], layers[-1][0] * slopes[-1])
 
 
 def norms(layers: Layers, activation: Activation, x: Tensor, y: Tensor) -> Tensor:
-    columns = []
-    for a, g in zip(*sweep(layers, activation, x, y)):
+    """For the summed squares."""
+    (inputs, slopes), (weight, bias), columns = forward(layers, activation, x), layers[-1], []
+    for a, g in zip(inputs, backward(layers, slopes, 2 * (torch.addmm(bias, inputs[-1], weight.T) - y))):
         signal = torch.linalg.vector_norm(g, dim=1)
         columns += [signal * torch.linalg.vector_norm(a, dim=1), signal]
     return torch.stack(columns, 1)
 
 
 def ntk(layers: Layers, activation: Activation, x: Tensor, y: Tensor) -> Tensor:
-    kernel = None
-    for a, g in zip(*sweep(layers, activation, x)):
-        inputs, signals = (a @ a.T).add_(1), g @ g.T
-        kernel = inputs.mul_(signals) if kernel is None else kernel.addcmul_(inputs, signals)
+    """Summed over the outputs. The last layer's signals are the identity."""
+    inputs, slopes = forward(layers, activation, x)
+    outputs = len(layers[-1][0])
+    kernel = torch.addmm(x.new_full((), outputs), inputs[-1], inputs[-1].T, alpha=outputs)
+    for a, g in zip(inputs, _every_output(layers, slopes)):
+        kernel.addcmul_((a @ a.T).add_(1), g.flatten(1) @ g.flatten(1).T)
     return kernel
 
 
 def lip(layers: Layers, activation: Activation, x: Tensor, y: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(sweep(layers, activation, x)[1][0] @ layers[0][0], dim=1).max()
+    """The Jacobians are multiplied out from the narrower end."""
+    slopes, first = forward(layers, activation, x)[1], layers[0][0]
+    if len(layers[-1][0]) <= x.shape[1]:
+        return spectral_norms((_every_output(layers, slopes)[0] @ first).mT).max()
+    jacobians = first.T
+    for (weight, _), slope in zip(layers[1:], slopes):
+        jacobians = (jacobians * slope[:, None]) @ weight.T
+    return spectral_norms(jacobians.mT).max()
 
 
 def spectral_norms(matrices: Tensor) -> Tensor:
     """By eigenvalues on a CPU; on a GPU, where batched eigvalsh is slow, by repeated squaring."""
     if min(matrices.shape[1:]) == 1:
-        return matrices.norm(dim=(1, 2))
+        return torch.linalg.vector_norm(matrices.flatten(1), dim=1)
     gram = matrices.mT @ matrices
     if not gram.is_cuda:
         return torch.linalg.eigvalsh(gram)[:, -1].sqrt()

@@ -3,46 +3,43 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
+#include <future>
 #include <new>
 #include <utility>
-
-#ifdef _OPENMP
-#include <omp.h>
-#else
-#include <future>
 #include <vector>
-#endif
+
 #ifdef __linux__
 #include <sys/mman.h>
+
+// What GCC makes of `#pragma omp parallel`. The loader finds it in the OpenMP runtime that torch has
+// loaded, whichever that is. Linking one would start a second pool, as clang's -fopenmp does.
+extern "C" [[gnu::weak]] void GOMP_parallel(void (*body)(void*), void* closure, unsigned threads,
+                                            unsigned flags);
+#else
+static void (*const GOMP_parallel)(void (*)(void*), void*, unsigned, unsigned) = nullptr;
 #endif
 
 namespace lipkern {
 
 constexpr int64_t kLine = 64, kPage = 4096, kHugePage = 2 << 20;
 
-#ifdef _OPENMP
-const char* const kThreadPool = "OpenMP";
-#else
-const char* const kThreadPool = "std::thread";
-#endif
+const char* const kThreadPool = GOMP_parallel ? "OpenMP" : "std::thread";
 
 void run_tasks(int workers, int64_t tasks, void (*body)(const void*, int64_t, int), const void* closure) {
   std::atomic<int64_t> next{0};
-  const auto work = [&](int worker) {
+  std::atomic<int> started{0};
+  auto work = [&] {
+    const int worker = started++;
     for (int64_t task; (task = next.fetch_add(1, std::memory_order_relaxed)) < tasks;)
       body(closure, task, worker);
   };
   // A forked child has lost OpenMP's threads, so one worker must not touch the pool.
-  if (workers <= 1 || tasks <= 1) return work(0);
-#ifdef _OPENMP
-#pragma omp parallel num_threads(workers)
-  work(omp_get_thread_num());
-#else
+  if (workers <= 1 || tasks <= 1) return work();
+  if (GOMP_parallel)
+    return GOMP_parallel([](void* self) { (*static_cast<decltype(work)*>(self))(); }, &work, workers, 0);
   std::vector<std::future<void> > others;
-  for (int worker = 1; worker < workers; ++worker)
-    others.push_back(std::async(std::launch::async, work, worker));
-  work(0);
-#endif
+  for (int worker = 1; worker < workers; ++worker) others.push_back(std::async(std::launch::async, work));
+  work();
 }
 
 void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
