@@ -1,5 +1,7 @@
 # Every target sets up what it needs in .venv. A torch that PYTHON already has is kept.
 PYTHON ?= python3
+# Found before .venv comes first on the path.
+override PYTHON := $(or $(shell command -v $(PYTHON)),$(PYTHON))
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
@@ -57,9 +59,12 @@ tools: $(VENV)/.tested
 test-modules: $(VENV)/.created
 	$(BIN)/python -c "from python_tests.emulator.build import build; build(); build(sanitize=True, emulator=False)"
 
+# A .pth file lends PYTHON's packages: --system-site-packages would skip those of a virtual environment.
 $(VENV)/.created:
-	$(PYTHON) -m venv $$($(PYTHON) -c "import torch" 2>/dev/null && echo --system-site-packages) $(VENV)
+	$(PYTHON) -m venv $(VENV)
 	$(PIP) "scikit-build-core>=0.11" "pybind11>=2.13" "cmake>=3.24" ninja
+	$(PYTHON) -c "import importlib.metadata as m; print(m.distribution('torch').locate_file(''))" 2>/dev/null \
+		> "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/lent.pth" || true
 	touch $@
 
 $(VENV)/.torch: $(VENV)/.created

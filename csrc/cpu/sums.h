@@ -110,7 +110,7 @@ class Sums {
         multiply_block<kTile<T>, 1>(sum, signal + o * kTile<T>, rows, count,
                                     reinterpret_cast<const char*>(target));
         LIPKERN_UNROLL
-        for (int i = 0; i < height * Vectors; ++i)
+        for (int i = 0; i < decltype(height)::value * Vectors; ++i)
           target[i / Vectors * kVectors + i % Vectors] += sum[i / Vectors][i % Vectors];
       });
   }
