@@ -24,7 +24,7 @@ find_package(Threads REQUIRED)
 file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu)
 
 function(add_bindings module cuda_build)
-  pybind11_add_module(${module} NO_EXTRAS csrc/bindings.cpp csrc/cpu/host.cpp)
+  pybind11_add_module(${module} NO_EXTRAS csrc/bindings.cpp csrc/cpu/host.cpp csrc/cpu/threads.cpp)
   # The bindings do no arithmetic, and optimising them fully doubles the time of a build.
   set_property(SOURCE csrc/bindings.cpp PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
   set_property(SOURCE csrc/bindings.cpp PROPERTY COMPILE_DEFINITIONS

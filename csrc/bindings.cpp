@@ -1,5 +1,5 @@
 // The Python module: it turns addresses and sizes into jobs and runs them without the GIL.
-// It trusts its caller, lipkern/_kernels/operators.py, which checks every tensor first.
+// It trusts its caller, lipkern/_kernels/launch.py, which checks every tensor first.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -10,6 +10,7 @@
 
 #include "common/backend.h"
 #include "cpu/host.h"
+#include "cpu/threads.h"
 
 namespace py = pybind11;
 
@@ -73,10 +74,17 @@ struct Workspace {
   }
 };
 
+// Lets Ctrl-C stop a long kernel.
+void run_signal_handlers() {
+  py::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals()) throw py::error_already_set();
+}
+
 template <class Job>
 void run(void (*kernel)(const Job&, const Context&), const Job& job, const ContextArgument& argument) {
   const auto& [threads, device, stream, allocator] = argument;
   Workspace workspace{allocator, {}};
+  const Interruptible interruptible(run_signal_handlers);
   py::gil_scoped_release no_gil;
   kernel(job, {threads, device, pointer(stream), Workspace::allocate, &workspace});
 }

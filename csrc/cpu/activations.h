@@ -5,29 +5,28 @@
 
 namespace lipkern::LIPKERN_ISA {
 
-// function(u, value, slope) describes f; the scale and its chain rule are applied here.
-template <class T, class F>
-LIPKERN_INLINE void apply(T scale, Vec<T>* __restrict z, Vec<T>* __restrict slopes, int64_t count,
-                          F function) {
+// function(u, value, slope) describes f.
+template <class V, class F>
+LIPKERN_INLINE void apply(V* __restrict z, V* __restrict slopes, int64_t count, F function) {
   // One function is a long chain of dependent steps, so a column's vectors go through it side by side.
   for (int64_t i = 0; i < count; i += kVectors) {
-    Vec<T> value[kVectors], slope[kVectors];
+    V value[kVectors], slope[kVectors];
     LIPKERN_UNROLL
-    for (int v = 0; v < kVectors; ++v) function(z[i + v] * scale, value[v], slope[v]);
+    for (int v = 0; v < kVectors; ++v) function(z[i + v], value[v], slope[v]);
     LIPKERN_UNROLL
-    for (int v = 0; v < kVectors; ++v) z[i + v] = value[v], slopes[i + v] = slope[v] * scale;
+    for (int v = 0; v < kVectors; ++v) z[i + v] = value[v], slopes[i + v] = slope[v];
   }
 }
 
 template <class T>
-void activate_periodic(bool is_cosine, T scale, Vec<T>* z, Vec<T>* slopes, int64_t count) {
+void activate_periodic(bool is_cosine, Vec<T>* z, Vec<T>* slopes, int64_t count) {
   using V = Vec<T>;
   decltype(V{} > 0) large{};
-  for (int64_t i = 0; i < count; ++i) large |= magnitude<T>(z[i] * scale) > kReducible<T>;
+  for (int64_t i = 0; i < count; ++i) large |= magnitude<T>(z[i]) > kReducible<T>;
   if (!any(large))
-    return apply(scale, z, slopes, count,
+    return apply(z, slopes, count,
                  [=](V u, V& value, V& slope) { sine_and_cosine<T>(u, is_cosine, value, slope); });
-  apply(scale, z, slopes, count, [=](V u, V& value, V& slope) {
+  apply(z, slopes, count, [=](V u, V& value, V& slope) {
     sine_and_cosine<T>(u, is_cosine, value, slope);
     for (int lane = 0; lane < kLanes<T>; ++lane) {
       if (__builtin_fabs(u[lane]) <= kReducible<T>) continue;
@@ -38,13 +37,12 @@ void activate_periodic(bool is_cosine, T scale, Vec<T>* z, Vec<T>* slopes, int64
   });
 }
 
-// Replaces `count` vectors of pre-activations by values, and writes their slopes.
 template <class T>
-void activate(const Activation& activation, Vec<T>* z, Vec<T>* slopes, int64_t count) {
+void activate_unscaled(const Activation& activation, Vec<T>* z, Vec<T>* slopes, int64_t count) {
   using V = Vec<T>;
-  const T scale = activation.scale, alpha = activation.alpha, threshold = activation.threshold;
+  const T alpha = activation.alpha, threshold = activation.threshold;
   const V one = splat(T(1));
-  const auto each = [=](auto function) { apply(scale, z, slopes, count, function); };
+  const auto each = [=](auto function) { apply(z, slopes, count, function); };
   switch (activation.function) {
     case Function::kIdentity:
       return each([=](V u, V& value, V& slope) { value = u, slope = one; });
@@ -101,8 +99,17 @@ void activate(const Activation& activation, Vec<T>* z, Vec<T>* slopes, int64_t c
       });
     case Function::kSin:
     case Function::kCos:
-      return activate_periodic(activation.function == Function::kCos, scale, z, slopes, count);
+      return activate_periodic<T>(activation.function == Function::kCos, z, slopes, count);
   }
+}
+
+// Replaces `count` vectors of pre-activations by values, and writes their slopes.
+template <class T>
+void activate(const Activation& activation, Vec<T>* z, Vec<T>* slopes, int64_t count) {
+  const T scale = activation.scale;
+  for (int64_t i = 0; scale != 1 && i < count; ++i) z[i] *= scale;
+  activate_unscaled<T>(activation, z, slopes, count);
+  for (int64_t i = 0; scale != 1 && i < count; ++i) slopes[i] *= scale;
 }
 
 }  // namespace lipkern::LIPKERN_ISA

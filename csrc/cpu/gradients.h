@@ -34,7 +34,7 @@ void sweep_norms(const Sweep<T>& sweep, const Chain& chain, const Rows& x, const
     on_signal(l, signal);
   };
   measure(last, seed);
-  sweep.backward(seed, 0, chain.layers[last].out, 0, measure);
+  sweep.backward(seed, last, 0, chain.layers[last].out, 0, measure);
 }
 
 template <class T>
@@ -77,7 +77,7 @@ void compute(const FactorsJob& job, const Context& context) {
     });
     save(job.signals[last], outputs, 0, sweep.slope(last), outputs);
     for (int64_t o = 0; o < outputs; ++o)
-      sweep.backward_from(o, 0, [&](int64_t l, const Vec<T>* signal) {
+      sweep.backward_from(last, o, 0, [&](int64_t l, const Vec<T>* signal) {
         const int64_t width = job.chain.layers[l].out;
         save(job.signals[l], outputs * width, o * width, signal, width);
       });

@@ -1,7 +1,8 @@
 // K = sum over terms of (A1 A2^T + offset) * (G1 G2^T), elementwise.
 //
-// The factors are packed into panels once. A task is one square block of K, which it builds one panel
-// of columns at a time in L2 and writes once. A symmetric K is computed below the diagonal and mirrored.
+// The factors are packed into panels once. A task is one square block of K, which it builds in L2 and
+// writes once. A piece of the left factors serves all the block's panels of columns before the next is
+// read. A symmetric K is computed below the diagonal and mirrored.
 // With several outputs, A1 A2^T is still computed once per sample on the left.
 #pragma once
 #include "cpu/multiply.h"
@@ -40,33 +41,35 @@ class Gram {
     int64_t side = kBlock;
     while (side > kTile<T> && ceil_div(rows_, side) * ceil_div(columns_, side) < 16 * workers) side /= 2;
     const int64_t across = ceil_div(columns_, side), down = ceil_div(rows_, side);
-    const int64_t size = (2 + lesser(matrices_, kMatricesAtOnce)) * kBlock * kVectors;
+    const int64_t size = (2 + lesser(matrices_, kMatricesAtOnce)) * packed_size(side, side);
     Vec<T>* memory = allocate<Vec<T>>(context_, size, workers);
     if (job_.row_stride == columns_ && (matrices_ == 1 || job_.matrix_stride == rows_ * columns_))
       prefer_huge_pages(job_.result, matrices_ * rows_ * columns_ * sizeof(T));
     parallel_for(workers, down * across, [&](int64_t task, int worker) {
       const int64_t row = task / across * side, first = task % across * side;
       if (job_.symmetric && first > row) return;
-      for (int64_t matrix = 0; matrix < matrices_; matrix += kMatricesAtOnce)
-        for (int64_t column = first; column < lesser(columns_, first + side); column += kTile<T>) {
-          const int64_t top = job_.symmetric ? greater(row, column) : row;
-          strip({top, lesser(rows_, row + side) - top, column, matrix,
-                 lesser(kMatricesAtOnce, matrices_ - matrix)},
-                memory + worker * size);
-        }
+      for (int64_t matrix = 0; matrix < matrices_ && !is_interrupted(); matrix += kMatricesAtOnce)
+        build({row, lesser(side, rows_ - row), first, lesser(side, columns_ - first), matrix,
+               lesser(kMatricesAtOnce, matrices_ - matrix)},
+              memory + worker * size);
     });
   }
 
  private:
-  static constexpr int64_t kBlock = kGroupRows, kMatricesAtOnce = 16;
+  static constexpr int64_t kBlock = kGroupRows, kMatricesAtOnce = 8, kPieceDepth = 3 * kSliceDepth;
 
   struct Term {
     const Vec<T>*left_inputs, *left_signals, *right_inputs, *right_signals;
   };
 
-  // Up to kBlock rows of one panel of columns, in `matrices` matrices from `matrix` on.
+  // Up to kBlock rows and columns, in `matrices` matrices from `matrix` on.
+  struct Block {
+    int64_t row, rows, column, columns, matrix, matrices;
+  };
+
+  // The rows of one of a block's panels of columns that are computed. They lie at `place` in its buffers.
   struct Strip {
-    int64_t row, rows, column, matrix, matrices;
+    int64_t row, rows, column, place;
   };
 
   static int64_t packed_size(int64_t rows, int64_t width) {
@@ -90,36 +93,64 @@ class Gram {
     return packed;
   }
 
-  void strip(const Strip& s, Vec<T>* memory) const {
-    constexpr int64_t size = kBlock * kVectors;
-    Vec<T>*per_sample = memory, *inputs = repeat_ == 1 ? memory : memory + size, *totals = memory + 2 * size;
-    const int64_t sample = s.row / repeat_, samples = (s.row + s.rows - 1) / repeat_ + 1 - sample;
-    for (int64_t t = 0; t < job_.count; ++t) {
-      const Term& term = terms_[t];
-      const int64_t in = job_.terms[t].in, out = job_.terms[t].out;
-      const T offset = job_.terms[t].offset;
-      multiply<Ending::kStore, T>({{term.left_inputs, in},
-                                   sample,
-                                   samples,
-                                   0,
-                                   in,
-                                   term.right_inputs + packed_size(s.column, in),
-                                   per_sample,
-                                   nullptr,
-                                   &offset,
-                                   0});
+  template <class Visit>
+  void for_each_strip(const Block& b, Visit visit) const {
+    for (int64_t offset = 0; offset < b.columns; offset += kTile<T>) {
+      const int64_t top = job_.symmetric ? greater(b.row, b.column + offset) : b.row;
+      visit(Strip{top, b.row + b.rows - top, b.column + offset, packed_size(offset, b.rows)});
+    }
+  }
+
+  // Calls visit(strip, from, depth) for pieces of `total` columns of the factors, at least one.
+  template <class Visit>
+  void for_each_piece(const Block& b, int64_t total, Visit visit) const {
+    const int64_t depth = total ? ceil_div(total, ceil_div(total, kPieceDepth)) : 1;
+    for (int64_t from = 0; from < greater(total, 1); from += depth)
+      for_each_strip(b, [&](const Strip& s) { visit(s, from, lesser(depth, total - from)); });
+  }
+
+  void input_products(const Block& b, int64_t t, Vec<T>* per_sample, Vec<T>* inputs) const {
+    const int64_t in = job_.terms[t].in;
+    const T offset = job_.terms[t].offset;
+    for_each_piece(b, in, [&](const Strip& s, int64_t from, int64_t depth) {
+      const int64_t sample = s.row / repeat_, samples = (s.row + s.rows - 1) / repeat_ + 1 - sample;
+      const Vec<T>* right = terms_[t].right_inputs + packed_size(s.column, in) + from * kVectors;
+      Product<T> product{{terms_[t].left_inputs, in}, sample, samples, from, depth, right,
+                         per_sample + s.place};
+      product.next_right = right + in * kVectors;
+      if (from) return multiply<Ending::kAdd>(product);
+      product.start = &offset, product.start_step = 0;
+      multiply<Ending::kStore>(product);
+    });
+    for_each_strip(b, [&](const Strip& s) {
       for (int64_t r = 0; repeat_ > 1 && r < s.rows; ++r)
-        copy(inputs + r * kVectors, per_sample + ((s.row + r) / repeat_ - sample) * kVectors, kVectors);
-      for (int64_t m = 0; m < s.matrices; ++m) {
-        const Matrix<T> left{term.left_signals + (s.matrix + m) * packed_size(rows_, out), out};
-        const Vec<T>* right =
-            term.right_signals + (s.matrix + m) * packed_size(columns_, out) + packed_size(s.column, out);
-        const Product<T> product{left, s.row, s.rows, 0, out, right, totals + m * size, inputs};
-        t ? multiply<Ending::kAccumulate>(product) : multiply<Ending::kScale>(product);
+        copy(inputs + s.place + r * kVectors,
+             per_sample + s.place + ((s.row + r) / repeat_ - s.row / repeat_) * kVectors, kVectors);
+    });
+  }
+
+  void build(const Block& b, Vec<T>* memory) const {
+    const int64_t size = packed_size(b.columns, b.rows);
+    Vec<T>*inputs = repeat_ == 1 ? memory : memory + size, *totals = memory + 2 * size;
+    for (int64_t t = 0; t < job_.count; ++t) {
+      input_products(b, t, memory, inputs);
+      for (int64_t m = 0, out = job_.terms[t].out; m < b.matrices; ++m) {
+        const Matrix<T> left{terms_[t].left_signals + (b.matrix + m) * packed_size(rows_, out), out};
+        const Vec<T>* right = terms_[t].right_signals + (b.matrix + m) * packed_size(columns_, out);
+        for_each_piece(b, out, [&](const Strip& s, int64_t from, int64_t depth) {
+          const Vec<T>* panel = right + packed_size(s.column, out) + from * kVectors;
+          Vec<T>* total = totals + m * size + s.place;
+          Product<T> product{left, s.row, s.rows, from, depth, panel, total, inputs + s.place};
+          product.next_right = panel + out * kVectors;
+          t || from ? multiply<Ending::kAccumulate>(product) : multiply<Ending::kScale>(product);
+        });
       }
     }
-    for (int64_t m = 0; m < s.matrices; ++m)
-      write(s, totals + m * size, static_cast<T*>(job_.result) + (s.matrix + m) * job_.matrix_stride);
+    for (int64_t m = 0; m < b.matrices; ++m)
+      for_each_strip(b, [&](const Strip& s) {
+        write(s, totals + m * size + s.place,
+              static_cast<T*>(job_.result) + (b.matrix + m) * job_.matrix_stride);
+      });
   }
 
   void write(const Strip& s, Vec<T>* total, T* result) const {

@@ -1,14 +1,8 @@
-// Threads and memory from the operating system. Compiled once, for the baseline instruction set.
+// Memory from the operating system. Compiled once, for the baseline instruction set.
 #pragma once
 #include <cstdint>
 
 namespace lipkern {
-
-extern const char* const kThreadPool;
-
-// Calls body(closure, task, worker) once for each task in [0, tasks), with worker in [0, workers).
-// Tasks start in order, as workers fall free. The body must not throw.
-void run_tasks(int workers, int64_t tasks, void (*body)(const void*, int64_t, int), const void* closure);
 
 // Asks for 2 MB pages before the first touch; page faults otherwise rival the arithmetic.
 void prefer_huge_pages(void* data, int64_t bytes);

@@ -1,6 +1,9 @@
 // Operator norms of input Jacobians. A Jacobian is swept one line at a time along its shorter side:
 // rows backward, or columns forward. For p = 1 and inf each line is reduced as it comes. For p = 2 the
 // lines are kept, and the norm is the root of the top eigenvalue of their small Gram matrix.
+//
+// Where a hidden layer is narrower than both ends, J = F B is swept from there for p = 2. Gram-Schmidt
+// on the rows of B gives B = L Q, and the few columns of F L have the norm of J.
 #pragma once
 #include "cpu/eigenvalues.h"
 #include "cpu/sweep.h"
@@ -29,28 +32,85 @@ void spectral_norms(Vec<T>* lines, int64_t count, int64_t length, Vec<T>* norms)
     norms[v] = unit[v] * root<T>(top_eigenvalue<T>(gram + v * stride, count));
 }
 
+// Writes the columns of L, for `lines` = L Q with orthonormal Q, which replaces them. Column j is at
+// `lower` + j count, and starts at its diagonal.
+template <class T>
+void orthogonalise(Vec<T>* lines, int64_t count, int64_t length, Vec<T>* lower) {
+  const int64_t size = length * kVectors;
+  for (int64_t i = 0; i < count; ++i) {
+    Vec<T>* line = lines + i * size;
+    for (int64_t j = 0; j < i; ++j) {
+      const Vec<T>* unit = lines + j * size;
+      Vec<T> dots[kVectors];
+      row_sums<T>(length, dots, [=](int64_t k, int) { return line[k] * unit[k]; });
+      for (int64_t k = 0; k < size; k += kVectors)
+        for (int v = 0; v < kVectors; ++v) line[k + v] -= dots[v] * unit[k + v];
+      copy(lower + (j * count + i - j) * kVectors, dots, kVectors);
+    }
+    Vec<T>* rest = lower + i * count * kVectors;
+    row_lengths<T>(line, length, rest);
+    for (int v = 0; i + 1 < count && v < kVectors; ++v) {
+      const Vec<T> divisor = unit_for(rest[v]);
+      for (int64_t k = v; k < size; k += kVectors) line[k] /= divisor;
+    }
+  }
+}
+
 template <class T>
 struct JacobianLines {
-  bool are_rows;
-  int64_t count, length;
+  int64_t depth, inputs, outputs;
+  int64_t cut;    // the lines start after this many layers: at 0 they are columns, and at `depth` rows
+  int64_t count;  // the width there
 
-  JacobianLines(int64_t inputs, int64_t outputs)
-      : are_rows(outputs <= inputs), count(lesser(inputs, outputs)), length(greater(inputs, outputs)) {}
+  JacobianLines(const Chain& chain, Norm norm)
+      : depth(chain.depth),
+        inputs(chain.layers[0].in),
+        outputs(chain.layers[depth - 1].out),
+        cut(outputs <= inputs ? depth : 0),
+        count(lesser(inputs, outputs)) {
+    double weights = 0;
+    for (int64_t l = 0; l < depth; ++l) weights += chain.layers[l].in * chain.layers[l].out;
+    double least = count * (weights + count * double(greater(inputs, outputs)));
+    for (int64_t l = 1; norm == Norm::kTwo && l < depth; ++l) {
+      const int64_t width = chain.layers[l].in;
+      const double cost = width * (weights + width * (3. * inputs + outputs));
+      if (width < count && cost < least) least = cost, cut = l, count = width;
+    }
+  }
 
   int64_t spare_columns(Norm norm) const {
-    return norm == Norm::kTwo && count > 1 ? count * length + eigenvalue_memory(count) : length;
+    const int64_t longest = greater(inputs, outputs);
+    return norm == Norm::kTwo ? count * (count + longest) + eigenvalue_memory(count) : longest;
   }
 
   const Vec<T>* line(const Sweep<T>& sweep, int64_t i) const {
-    return are_rows ? sweep.backward_from(i, -1, kNoVisit) : sweep.forward_from(i);
+    if (cut) return sweep.backward_from(cut - 1, i, -1, kNoVisit);
+    fill(sweep.other(nullptr), kVectors, splat(T(1)));
+    return sweep.forward_from(sweep.other(nullptr), 0, i, 1);
+  }
+
+  void spectral(const Sweep<T>& sweep, Vec<T>* result) const {
+    int64_t length = cut ? inputs : outputs;
+    const bool is_inside = 0 < cut && cut < depth;
+    if (count == 1 && !is_inside) return row_lengths<T>(line(sweep, 0), length, result);
+    Vec<T>*lower = sweep.spare, *lines = lower + count * count * kVectors;
+    for (int64_t i = 0; i < count; ++i)
+      copy(lines + i * length * kVectors, line(sweep, i), length * kVectors);
+    if (is_inside) {
+      orthogonalise<T>(lines, count, length, lower);
+      length = outputs;
+      for (int64_t j = 0; j < count; ++j)
+        copy(lines + j * length * kVectors,
+             sweep.forward_from(lower + j * count * kVectors, cut, j, count - j), length * kVectors);
+    }
+    count == 1 ? row_lengths<T>(lines, length, result) : spectral_norms<T>(lines, count, length, result);
   }
 
   void norms(const Sweep<T>& sweep, Norm norm, Vec<T>* result) const {
-    const int64_t size = length * kVectors;
+    const bool are_rows = cut == depth;
+    const int64_t length = are_rows ? inputs : outputs, size = length * kVectors;
     if (norm == Norm::kTwo) {
-      if (count == 1) return row_lengths<T>(line(sweep, 0), length, result);
-      for (int64_t i = 0; i < count; ++i) copy(sweep.spare + i * size, line(sweep, i), size);
-      spectral_norms<T>(sweep.spare, count, length, result);
+      spectral(sweep, result);
     } else if ((norm == Norm::kInfinity) == are_rows) {  // the largest sum along a line
       fill(result, kVectors, Vec<T>{});
       for (int64_t i = 0; i < count; ++i) {
@@ -83,8 +143,8 @@ struct Leader {
 
 template <class T>
 void compute(const InputNormsJob& job, const Context& context) {
-  const JacobianLines<T> lines(job.chain.layers[0].in, job.chain.layers[job.chain.depth - 1].out);
-  const PackedChain<T> net(job.chain, lines.are_rows ? 0 : job.chain.depth, context);
+  const JacobianLines<T> lines(job.chain, job.norm);
+  const PackedChain<T> net(job.chain, lines.cut ? 0 : job.chain.depth, context);
   const Split split = fine_split(net, job.samples, 1 + lines.count);
   Leader<T>* leaders = allocate<Leader<T>>(context, split.per_run, job.chain.runs);
   fill(leaders, split.per_run * job.chain.runs, {-1, 0});

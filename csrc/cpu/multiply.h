@@ -39,24 +39,48 @@ struct Product {
   const Vec<T>* factor = nullptr;
   const T* start = nullptr;  // one per row, or a single one if start_step is 0
   int64_t start_step = 1;
+  const Vec<T>* next_right = nullptr;  // that of the next product, to fetch ahead
+
+  Product part(int64_t row, int64_t count) const {
+    Product some = *this;
+    some.first += row, some.rows = count, some.out += row * kVectors;
+    if (factor) some.factor += row * kVectors;
+    if (start) some.start += row * start_step;
+    return some;
+  }
+};
+
+// Where to fetch from, for the operands that are used next.
+struct Upcoming {
+  const char *left, *right;
 };
 
 // sum[r][v] += the products of left[r * RowStep + k * DepthStep] and right[k][v].
 template <int RowStep, int DepthStep, class T, int Rows, int Vectors>
 LIPKERN_INLINE void multiply_block(Vec<T> (&sum)[Rows][Vectors], const T* left, const Vec<T>* right,
-                                   int64_t depth, const char* upcoming) {
-  for (const Vec<T>* end = right + depth * kVectors; right != end; right += kVectors, left += DepthStep) {
+                                   int64_t depth, Upcoming& upcoming) {
+  const auto step = [&]() __attribute__((always_inline)) {
     Vec<T> column[Vectors];
     LIPKERN_UNROLL
     for (int v = 0; v < Vectors; ++v) column[v] = right[v];
-    __builtin_prefetch(upcoming, 0, 2);
-    upcoming += Rows * sizeof(T);
     LIPKERN_UNROLL
     for (int r = 0; r < Rows; ++r) {
       LIPKERN_UNROLL
       for (int v = 0; v < Vectors; ++v) sum[r][v] += left[r * RowStep] * column[v];
+      asm volatile("");  // reordering would make the compiler move sums between registers
     }
+    right += kVectors, left += DepthStep;
+  };
+  // The loop's own instructions compete with the FMAs to be issued, so full blocks are unrolled.
+  constexpr int steps = 4, bytes = steps * Rows * sizeof(T);
+  for (; Rows == kRows && depth >= steps; depth -= steps) {
+    LIPKERN_UNROLL
+    for (int line = 0; line < bytes; line += 64) __builtin_prefetch(upcoming.left + line, 0, 2);
+    __builtin_prefetch(upcoming.right, 0, 2);
+    upcoming.left += bytes, upcoming.right += 32;
+    step(), step(), step(), step();
   }
+  for (; depth > 0; --depth) step();
 }
 
 // Calls block(rows) with the largest power of two that fits, as a compile-time constant.
@@ -70,7 +94,7 @@ LIPKERN_INLINE int with_block_rows(int64_t available, Block block) {
 
 template <Ending How, int Rows, class T>
 LIPKERN_INLINE void multiply_rows(const Product<T>& p, int64_t row, int64_t from, int64_t to, const T* left,
-                                  const char* upcoming, Vec<T>* partial) {
+                                  Upcoming& upcoming, Vec<T>* partial) {
   Vec<T> sum[Rows][kVectors];
   const auto each = [&](auto visit) __attribute__((always_inline)) {
     LIPKERN_UNROLL
@@ -103,19 +127,20 @@ __attribute__((noinline)) void multiply(const Product<T>& p) {
     int64_t from = 0;
     do {
       const int64_t to = lesser(p.depth, from + slice);
+      const Vec<T>* next_right = to < p.depth ? p.right + to * kVectors : p.next_right;
+      Upcoming upcoming{nullptr, reinterpret_cast<const char*>(next_right ? next_right : p.right)};
       for (int64_t row = group; row < end;) {
         const int64_t lane = (p.first + row) % kTile<T>, stop = lesser(end, row + kTile<T> - lane);
         const T* left = p.left.row(p.first + row) + (p.column + from) * kTile<T>;
         // Wide matrices come from memory, so fetch the piece of `left` that is used next.
         const bool wraps = stop == end && to < p.depth;
         const T* next = p.left.row(p.first + (wraps ? group : lesser(stop, p.rows - 1)));
-        const char* upcoming =
-            reinterpret_cast<const char*>(next + (p.column + (wraps ? to : from)) * kTile<T>);
+        upcoming.left = reinterpret_cast<const char*>(next + (p.column + (wraps ? to : from)) * kTile<T>);
         while (row < stop) {
           const int done = with_block_rows(stop - row, [&](auto rows) __attribute__((always_inline)) {
             multiply_rows<How, rows>(p, row, from, to, left, upcoming, partial + (row - group) * kVectors);
           });
-          row += done, left += done, upcoming += done * slice * sizeof(T);
+          row += done, left += done;
         }
       }
       from = to;

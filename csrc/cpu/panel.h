@@ -43,6 +43,20 @@ void gather_panel(Vec<T>* panel, int64_t count, int64_t width, Row row) {
 template <class T>
 void load_panel(Vec<T>* panel, const T* rows, int64_t count, int64_t width) {
   if (width == 1 && count == kTile<T>) return copy(elements<T>(panel), rows, kTile<T>);
+  if (width > 3 && width < kLanes<T> && count == kTile<T>) {
+    // Whole vectors are read past each row's end, so the last rows need room after them.
+    T padded[(kTile<T> + 1) * kLanes<T>];
+    copy(padded, rows, kTile<T> * width);
+    store(padded + kTile<T> * width, Vec<T>{});
+    for (int v = 0; v < kVectors; ++v) {
+      Vec<T> square[kLanes<T>];
+      LIPKERN_UNROLL
+      for (int i = 0; i < kLanes<T>; ++i) square[i] = load(padded + (v * kLanes<T> + i) * width);
+      transpose<T>(square);
+      for (int64_t k = 0; k < width; ++k) panel[k * kVectors + v] = square[k];
+    }
+    return;
+  }
   gather_panel<T>(panel, count, width, [=](int64_t s) { return rows + s * width; });
 }
 

@@ -86,12 +86,14 @@ class Sums {
     const auto on_signal = [&](int64_t l, const V* signal) {
       const Layer& layer = job_.chain.layers[l];
       for (int64_t o = 0; o < layer.out; ++o) totals[places_[l].bias + o] += real_sum(signal + o * kVectors);
-      for (int64_t k = 0; k < layer.in; k += kTile<T>) {
-        const int64_t vectors = ceil_div(lesser(kTile<T>, layer.in - k), kLanes<T>);
-        const auto add = vectors == 1 ? add_outer<1> : vectors == 2 ? add_outer<2> : add_outer<kVectors>;
-        add(totals + places_[l].weight + k / kTile<T> * layer.out * kVectors, elements<T>(signal), layer.out,
-            sweep.spare + places_[l].input + k * kVectors, sweep.count);
-      }
+      shared_for(layer.in, kTile<T>, layer.out * kTile<T>, [&](int64_t first, int64_t count) {
+        for (int64_t k = first; k < first + count; k += kTile<T>) {
+          const int64_t vectors = ceil_div(lesser(kTile<T>, layer.in - k), kLanes<T>);
+          const auto add = vectors == 1 ? add_outer<1> : vectors == 2 ? add_outer<2> : add_outer<kVectors>;
+          add(totals + places_[l].weight + k / kTile<T> * layer.out * kVectors, elements<T>(signal),
+              layer.out, sweep.spare + places_[l].input + k * kVectors, sweep.count);
+        }
+      });
     };
     sweep_norms(sweep, job_.chain, job_.x, job_.objective, norms, losses, on_input, on_signal);
     const V* last_signal = norms + (2 * depth_ - 1) * kVectors;
@@ -107,10 +109,11 @@ class Sums {
       o += with_block_rows(out - o, [&](auto height) __attribute__((always_inline)) {
         V sum[height][Vectors] = {};
         V* target = total + o * kVectors;
-        multiply_block<kTile<T>, 1>(sum, signal + o * kTile<T>, rows, count,
-                                    reinterpret_cast<const char*>(target));
+        Upcoming upcoming{reinterpret_cast<const char*>(target), reinterpret_cast<const char*>(rows)};
+        multiply_block<kTile<T>, 1>(sum, signal + o * kTile<T>, rows, count, upcoming);
+        constexpr int size = decltype(height)::value * Vectors;
         LIPKERN_UNROLL
-        for (int i = 0; i < decltype(height)::value * Vectors; ++i)
+        for (int i = 0; i < size; ++i)
           target[i / Vectors * kVectors + i % Vectors] += sum[i / Vectors][i % Vectors];
       });
   }

@@ -3,7 +3,8 @@
 //   z_l = f(W_l z_{l-1} + b_l),   signal_{l-1} = slope_{l-1} * (W_l^T signal_l).
 //
 // The weights are packed once per call. Each worker owns one slope panel per layer and two panels that
-// values and signals alternate between, so a tile stays in cache through all layers.
+// values and signals alternate between, so a tile stays in cache through all layers. Where there are
+// fewer tiles left than workers, the others take rows of the wide layers.
 #pragma once
 #include "cpu/activations.h"
 #include "cpu/multiply.h"
@@ -16,7 +17,8 @@ template <class T>
 class PackedChain {
  public:
   const Chain& chain;
-  int64_t widest = 0, units = 0, weights = 0;  // units: the sum of the layers' outputs
+  int64_t widest = 0, units = 0;     // the most, and the sum, of the layers' sizes
+  int64_t largest = 0, weights = 0;  // the same of their weights' sizes
 
   PackedChain(const Chain& chain, int64_t first_backward, const Context& context)
       : chain(chain), places_(allocate<Place>(context, chain.depth)) {
@@ -26,6 +28,7 @@ class PackedChain {
       size_ = backward + (l < first_backward ? 0 : ceil_div(layer.in, kTile<T>) * layer.out * kVectors);
       places_[l] = {forward, backward, units};
       widest = greater(widest, greater(layer.in, layer.out));
+      largest = greater(largest, layer.in * layer.out);
       units += layer.out, weights += layer.in * layer.out;
     }
     panels_ = allocate<Vec<T>>(context, size_, chain.runs);
@@ -105,61 +108,76 @@ class Sweep {
   template <class Visit>
   V* forward(const Rows& x, bool wanted, Visit visit) const {
     const int64_t last = net_.chain.depth - 1;
-    V *z = memory_, poison[kVectors];
+    V *z = memory_, poison[kVectors] = {};
     load_panel(z, rows<T>(x, net_.inputs()), count, net_.inputs());
-    row_sums<T>(net_.inputs(), poison, [=](int64_t i, int) { return z[i] != z[i] ? z[i] : V{}; });
     for (int64_t l = 0; l <= last; ++l) {
       const Layer& layer = net_.chain.layers[l];
       visit(l, z);
+      V* const input = z;
       if (l == last && !wanted && layer.activation.function == Function::kIdentity) {
         fill(slope(l), layer.out * kVectors, splat(T(layer.activation.scale)));
-        break;
+      } else {
+        const T* bias = layer.bias ? static_cast<const T*>(layer.bias) + run * layer.out : nullptr;
+        z = other(z);
+        in_groups({net_.forward(run, l), 0, layer.out, 0, layer.in, input, z, nullptr, bias},
+                  [&](const Product<T>& part) {
+                    multiply<Ending::kStore>(part);
+                    activate<T>(layer.activation, part.out, slope(l) + part.first * kVectors,
+                                part.rows * kVectors);
+                  });
       }
-      const T* bias = layer.bias ? static_cast<const T*>(layer.bias) + run * layer.out : nullptr;
-      multiply<Ending::kStore, T>(
-          {net_.forward(run, l), 0, layer.out, 0, layer.in, z, other(z), nullptr, bias});
-      z = other(z);
-      activate<T>(layer.activation, z, slope(l), layer.out * kVectors);
+      // Any one unit shows whether the inputs are worth searching.
+      if (l == 0 && (z == input || any((z[0] != z[0]) | (z[1] != z[1]) | (z[2] != z[2]))))
+        row_sums<T>(layer.in, poison, [=](int64_t i, int) { return input[i] != input[i] ? input[i] : V{}; });
     }
     for (int64_t k = 0; k < net_.outputs(); ++k)
       for (int v = 0; v < kVectors; ++v) slope(last)[k * kVectors + v] += poison[v];
     return z;
   }
 
-  // Carries `signal`, which holds units [unit, unit + units) of the last layer's signal, back to layer
+  // Carries `signal`, which holds units [unit, unit + units) of layer `top`'s signal, back to layer
   // `lowest`, calling visit(l, signal) at each earlier layer. Layer -1 is the input. Returns the last.
   template <class Visit>
-  const V* backward(const V* signal, int64_t unit, int64_t units, int64_t lowest, Visit visit) const {
-    for (int64_t l = net_.chain.depth - 1; l > lowest; --l) {
+  const V* backward(const V* signal, int64_t top, int64_t unit, int64_t units, int64_t lowest,
+                    Visit visit) const {
+    for (int64_t l = top; l > lowest; --l) {
       const int64_t in = net_.chain.layers[l].in;
-      Product<T> product{net_.backward(run, l),     0, in, unit, units, signal, other(signal),
-                         l ? slope(l - 1) : nullptr};
-      l ? multiply<Ending::kScale>(product) : multiply<Ending::kStore>(product);
-      signal = product.out, unit = 0, units = in;
+      in_groups(
+          {net_.backward(run, l), 0, in, unit, units, signal, other(signal), l ? slope(l - 1) : nullptr},
+          l ? multiply<Ending::kScale, T> : multiply<Ending::kStore, T>);
+      signal = other(signal), unit = 0, units = in;
       visit(l - 1, signal);
     }
     return signal;
   }
 
-  // The same for the gradient of one output.
+  // The same for the gradient of one unit of layer `top`.
   template <class Visit>
-  const V* backward_from(int64_t output, int64_t lowest, Visit visit) const {
-    return backward(slope(net_.chain.depth - 1) + output * kVectors, output, 1, lowest, visit);
+  const V* backward_from(int64_t top, int64_t unit, int64_t lowest, Visit visit) const {
+    return backward(slope(top) + unit * kVectors, top, unit, 1, lowest, visit);
   }
 
-  // The outputs' derivative with respect to one input.
-  const V* forward_from(int64_t input) const {
-    V* tangent = memory_;
-    fill(tangent, kVectors, splat(T(1)));
-    for (int64_t l = 0; l < net_.chain.depth; ++l, tangent = other(tangent)) {
-      const Layer& layer = net_.chain.layers[l];
-      multiply<Ending::kScale, T>({net_.forward(run, l), 0, layer.out, l ? 0 : input, l ? layer.in : 1,
-                                   tangent, other(tangent), slope(l)});
+  // Carries `tangent`, which holds units [unit, unit + units) of the input of layer `bottom`, to the outputs.
+  const V* forward_from(const V* tangent, int64_t bottom, int64_t unit, int64_t units) const {
+    for (int64_t l = bottom; l < net_.chain.depth; ++l) {
+      const int64_t out = net_.chain.layers[l].out;
+      in_groups({net_.forward(run, l), 0, out, unit, units, tangent, other(tangent), slope(l)},
+                multiply<Ending::kScale, T>);
+      tangent = other(tangent), unit = 0, units = out;
     }
     return tangent;
   }
 
  private:
+  // Calls body(part) on groups of rows that stay in cache. Idle workers take some of a large product's.
+  template <class Body>
+  static void in_groups(const Product<T>& product, const Body& body) {
+    shared_for(product.rows, kTile<T>, product.depth * kTile<T>, [&](int64_t first, int64_t rows) {
+      for (int64_t row = first; row < first + rows; row += kGroupRows)
+        body(product.part(row, lesser(kGroupRows, first + rows - row)));
+    });
+  }
+
   const PackedChain<T>& net_;
   V* const memory_;
 };
@@ -183,15 +201,20 @@ template <class T, class Body>
 void for_each_tile(const PackedChain<T>& net, int64_t samples, Split split, int64_t spare,
                    const Context& context, Body body) {
   const int64_t tasks = net.chain.runs * split.per_run, size = (Sweep<T>::columns(net) + spare) * kVectors;
-  const int workers = tasks > 1 ? context.threads : 1;
-  Vec<T>* memory = allocate<Vec<T>>(context, size, workers);
-  parallel_for(workers, tasks, [&](int64_t task, int worker) {
+  const bool share = net.largest * kTile<T> >= 4 * kWorkPerPart;
+  const int workers = tasks > 1 || share ? context.threads : 1;
+  // With a task for each worker, the memory goes by task, so that those that only help take none.
+  Vec<T>* memory = allocate<Vec<T>>(context, size, lesser(workers, tasks));
+  const auto run_task = [&](int64_t task, int worker) {
     const int64_t begin = task % split.per_run * split.tiles * kTile<T>;
-    for (int64_t first = begin; first < lesser(samples, begin + split.tiles * kTile<T>); first += kTile<T>)
-      body(Sweep<T>(net, memory + worker * size, task / split.per_run, first,
-                    lesser(kTile<T>, samples - first)),
-           task);
-  });
+    const int64_t end = lesser(samples, begin + split.tiles * kTile<T>);
+    Vec<T>* own = memory + (tasks <= workers ? task : worker) * size;
+    for (int64_t first = begin, tile = 1; first < end; first += kTile<T>, ++tile) {
+      body(Sweep<T>(net, own, task / split.per_run, first, lesser(kTile<T>, samples - first)), task);
+      if ((share || tile % 64 == 0) && is_interrupted()) return;
+    }
+  };
+  parallel_for(workers, tasks, run_task, share);
 }
 
 }  // namespace lipkern::LIPKERN_ISA

@@ -3,6 +3,7 @@
 #include "common/backend.h"
 #include "cpu/host.h"
 #include "cpu/simd.h"
+#include "cpu/threads.h"
 
 namespace lipkern::LIPKERN_ISA {
 
@@ -22,13 +23,28 @@ inline int workers_for(const Context& context, double multiply_adds) {
   return multiply_adds < 2 * kWorkPerThread ? 1 : context.threads;
 }
 
-// Calls body(task, worker) for each task.
 template <class Body>
-void parallel_for(int workers, int64_t tasks, const Body& body) {
-  const auto call = [](const void* closure, int64_t task, int worker) {
-    (*static_cast<const Body*>(closure))(task, worker);
-  };
-  run_tasks(workers, tasks, call, &body);
+void call_body(const void* closure, int64_t task, int worker) {
+  (*static_cast<const Body*>(closure))(task, worker);
+}
+
+// Calls body(task, worker) for each task. If they `share`, idle workers help with their `shared_for` loops.
+template <class Body>
+void parallel_for(int workers, int64_t tasks, const Body& body, bool share = false) {
+  run_tasks(workers, tasks, share, call_body<Body>, &body);
+}
+
+// Waking a helper costs about as much as this many multiply-adds.
+constexpr int64_t kWorkPerPart = 1 << 20;
+
+// Within a task, calls body(first, count) on parts of [0, total), each of which starts at a multiple of
+// `step`. One item is `work` multiply-adds.
+template <class Body>
+LIPKERN_INLINE void shared_for(int64_t total, int64_t step, int64_t work, const Body& body) {
+  if (total * work < 4 * kWorkPerPart || !has_helpers()) return body(0, total);
+  const int64_t size = step * ceil_div(kWorkPerPart, step * work);
+  const auto part = [&](int64_t index, int) { body(index * size, lesser(size, total - index * size)); };
+  share_parts(ceil_div(total, size), call_body<decltype(part)>, &part);
 }
 
 }  // namespace lipkern::LIPKERN_ISA

@@ -17,9 +17,11 @@ _TALL = 8  # a last layer with this many outputs per input is worth its products
 _TRUSTED = 1 / 16  # a Gram whose trace is under this share of its terms' has cancelled
 
 
-def pays(network: Network) -> bool:
+def pays(network: Network, *, cuts_inside: bool = False) -> bool:
+    """Against a sweep line by line, which starts at the narrowest layer if it `cuts_inside`."""
     widths = network.widths
-    return network.weights[0].ndim == 2 and min(widths[0], widths[-1]) > _FEW_LINES
+    lines = min(widths) if cuts_inside else min(widths[0], widths[-1])
+    return network.weights[0].ndim == 2 and lines > _FEW_LINES
 
 
 def _triangular(tall: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lipkern._kernels import bottleneck, operators  # noqa: F401 (importing registers the operators)
+from lipkern._kernels import bottleneck, library, operators  # noqa: F401 (importing registers the operators)
 from lipkern._kernels.network import Network, Objective
 from lipkern._kernels.terms import Term
 
@@ -49,7 +49,8 @@ def factors(network: Network, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
 
 
 def input_norms(network: Network, x: Tensor, p: float) -> tuple[Tensor, Tensor, Tensor]:
-    if p == 2 and bottleneck.pays(network):
+    backend = library.backend_for(x)
+    if p == 2 and bottleneck.pays(network, cuts_inside=backend is not None and backend.name != "cuda"):
         return bottleneck.spectral_norms(network, x)
     return _OPS.input_norms.default(x, *flat(network), p)
 

@@ -22,6 +22,7 @@ def test_torch_and_the_kernels_share_one_openmp_runtime():
     lines = Path("/proc/self/maps").read_text().splitlines()
     runtimes = {line.split()[-1] for line in lines if "/libgomp" in line or "/libomp" in line}
     assert len({path for path in runtimes if "scikit_learn" not in path}) == 1, runtimes
+    assert library.module.thread_pool == "OpenMP"
 
 
 def test_the_instruction_set_can_be_chosen():
