@@ -95,6 +95,16 @@ transform_level = _functorch.maybe_current_level
 redispatch = getattr(torch.overrides, "redispatch_function", None)  # torch 2.13 has it, and 2.9 does not
 
 
+def is_dispatch_watched() -> bool:
+    """Whether a compiler, a dispatch mode, a transform or the profiler must see the operators."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or transform_level() is not None
+        or torch.autograd.profiler._is_profiler_enabled
+    )
+
+
 def is_in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 

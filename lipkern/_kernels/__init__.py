@@ -26,7 +26,7 @@ def engine_for(network: Network) -> ModuleType:
 
 def gram(left: list[Any], right: list[Any] | None, paired: bool, result: Tensor) -> None:
     """Writes the sum of the terms' products into `result`; see `plain.gram`. The sides must be `alike`."""
-    is_summed = len(result) == 1 and not paired
+    is_summed = result.shape[0] == 1 and not paired
 
     def rank_one(side: list[Any]) -> list[Term]:
         return [term.summed() if is_summed else term for term in side if isinstance(term, Term)]

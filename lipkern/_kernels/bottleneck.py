@@ -24,11 +24,6 @@ def pays(network: Network, *, cuts_inside: bool = False) -> bool:
     return network.weights[0].ndim == 2 and lines > _FEW_LINES
 
 
-def _triangular(tall: Tensor) -> Tensor:
-    """R with R^T R = tall^T tall."""
-    return torch.linalg.qr(tall.double(), mode="r").R.to(tall.dtype)
-
-
 class _TallLayer:
     """W^T D^2 W for all samples as one product: the squared slopes times products of W's columns."""
 
@@ -61,7 +56,7 @@ def _up_to(cut: int, weights: list[Tensor], slopes: list[Tensor]) -> Tensor:
     for weight, slope in zip(weights[: cut - 1][::-1], slopes[: cut - 1][::-1]):
         jacobian = jacobian.mul_(slope[:, None]) @ weight
     shrinks = cut < len(weights) and jacobian.shape[2] > jacobian.shape[1]
-    return _triangular(jacobian.mT).mT if shrinks else jacobian
+    return spectral.triangular(jacobian.mT).mT if shrinks else jacobian
 
 
 def spectral_norms(network: Network, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -70,9 +65,9 @@ def spectral_norms(network: Network, x: Tensor) -> tuple[Tensor, Tensor, Tensor]
         weights, widths, tall = list(network.weights), network.widths, None
         is_linear = network.activations[-1].function == Function.IDENTITY
         if widths[0] > widths[1]:
-            weights[0], widths[0] = _triangular(weights[0].T).T.contiguous(), widths[1]
+            weights[0], widths[0] = spectral.triangular(weights[0].T).T.contiguous(), widths[1]
         if is_linear and widths[-1] > widths[-2]:
-            weights[-1], widths[-1] = _triangular(weights[-1]), widths[-2]
+            weights[-1], widths[-1] = spectral.triangular(weights[-1]), widths[-2]
         elif (
             len(weights) > 1 and _TALL * widths[-2] <= widths[-1] and widths[-2] ** 2 * widths[-1] <= 1 << 26
         ):

@@ -1,7 +1,7 @@
 """Checks an operator's tensors and turns them into addresses. No address crosses unchecked.
 
-The dispatcher has already kept sparse, nested and meta tensors away. At small sizes this file is much
-of a call's time, so a sound tensor passes one condition and the errors are worked out afterwards.
+At small sizes this file is much of a call's time, so a sound tensor passes one condition and the errors
+are worked out afterwards.
 """
 
 from collections.abc import Sequence
@@ -56,13 +56,14 @@ class Launch:
             and tensor.shape == shape
             and tensor.device == self.device
             and tensor.is_contiguous()
+            and not tensor.is_neg()
         ):
             address, size = tensor.data_ptr(), kind.itemsize
             is_whole = tensor.storage_offset() * size + tensor.nbytes <= tensor.untyped_storage().nbytes()
-            if is_whole and not address % size:
+            if is_whole and address and not address % size:
                 return address
         self.check(name, tensor, shape, dtype)
-        self._held.append(tensor.clone(memory_format=torch.contiguous_format))
+        self._held.append(torch.empty(shape, dtype=kind, device=self.device).copy_(tensor.detach()))
         return self._held[-1].data_ptr()
 
 

@@ -2,14 +2,11 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from lipkern._kernels import bottleneck, library, operators  # noqa: F401 (importing registers the operators)
+from lipkern._kernels import bottleneck, library, operators
 from lipkern._kernels.network import Network, Objective
 from lipkern._kernels.terms import Term
-
-_OPS = torch.ops.lipkern
 
 
 def flat(network: Network) -> tuple[Any, ...]:
@@ -26,25 +23,25 @@ def working_bytes(network: Network) -> int:
 
 
 def outputs(network: Network, x: Tensor) -> Tensor:
-    return _OPS.outputs.default(x, *flat(network))
+    return operators.outputs(x, *flat(network))
 
 
 def sweep_norms(
     network: Network, x: Tensor, objective: Objective, counted: list[bool]
 ) -> tuple[Tensor, Tensor]:
-    return _OPS.sweep_norms.default(x, *flat(network), *objective, counted)
+    return operators.sweep_norms(x, *flat(network), *objective, counted)
 
 
 def sums(network: Network, x: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
-    return _OPS.sums.default(x, *flat(network), *objective)
+    return operators.sums(x, *flat(network), *objective)
 
 
 def tangents(network: Network, x: Tensor, direction: Tensor) -> Tensor:
-    return _OPS.tangents.default(x, *flat(network), direction)
+    return operators.tangents(x, *flat(network), direction)
 
 
 def factors(network: Network, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-    inputs, signals = _OPS.factors.default(x, *flat(network))
+    inputs, signals = operators.factors(x, *flat(network))
     return [x, *inputs], signals
 
 
@@ -52,10 +49,10 @@ def input_norms(network: Network, x: Tensor, p: float) -> tuple[Tensor, Tensor, 
     backend = library.backend_for(x)
     if p == 2 and bottleneck.pays(network, cuts_inside=backend is not None and backend.name != "cuda"):
         return bottleneck.spectral_norms(network, x)
-    return _OPS.input_norms.default(x, *flat(network), p)
+    return operators.input_norms(x, *flat(network), p)
 
 
 def gram(left: list[Term], right: list[Term] | None, paired: bool, result: Tensor) -> None:
-    inputs, signals, offsets, _ = zip(*left)
+    inputs, signals, offsets, _ = map(list, zip(*left))
     others = ([term.inputs for term in right], [term.signals for term in right]) if right else ([], [])
-    _OPS.gram.default(inputs, signals, *others, offsets, paired, result)
+    operators.gram(inputs, signals, *others, offsets, paired, result)

@@ -1,7 +1,8 @@
 """Registers the kernels as `torch.ops.lipkern.*`. csrc/common/jobs.h says what each computes.
 
 Each operator has a function that allocates its results, which is also its fake implementation, and
-one that fills them. No result has an autograd graph.
+one that fills them. No result has an autograd graph. Where nothing watches the dispatcher, the functions
+here skip it: its two conversions of the arguments take as long as a small kernel.
 """
 
 import math
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lipkern._base import internals
 from lipkern._kernels.launch import Launch, SweepLaunch
 from lipkern._kernels.network import flat_size
 
@@ -30,7 +32,12 @@ def _operator(schema: str, fake: Kernel) -> Callable[[Kernel], Kernel]:
             _LIBRARY.impl(name, kernel, device)
         _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"lipkern::{name}", fake, lib=_LIBRARY)
-        return kernel
+        operator = getattr(torch.ops.lipkern, name).default
+
+        def call(*arguments: Any) -> Any:
+            return (operator if internals.is_dispatch_watched() else kernel)(*arguments)
+
+        return call
 
     return register
 
@@ -40,11 +47,11 @@ def _new_outputs(x: Tensor, weights: list[Tensor], *_: Any) -> Tensor:
 
 
 @_operator(f"outputs({_CHAIN}) -> Tensor", _new_outputs)
-def _outputs(*chain: Any) -> Tensor:
+def outputs(*chain: Any) -> Tensor:
     launch = SweepLaunch(*chain)
-    outputs = _new_outputs(*chain)
-    launch.run("outputs", outputs.data_ptr())
-    return outputs
+    result = _new_outputs(*chain)
+    launch.run("outputs", result.data_ptr())
+    return result
 
 
 def _new_norms(x: Tensor, weights: list[Tensor], *_: Any) -> tuple[Tensor, Tensor]:
@@ -53,7 +60,7 @@ def _new_norms(x: Tensor, weights: list[Tensor], *_: Any) -> tuple[Tensor, Tenso
 
 
 @_operator(f"sweep_norms({_CHAIN}, {_OBJECTIVE}, bool[] counted) -> (Tensor, Tensor)", _new_norms)
-def _sweep_norms(*arguments: Any) -> tuple[Tensor, Tensor]:
+def sweep_norms(*arguments: Any) -> tuple[Tensor, Tensor]:
     *chain, loss, target, scale, counted = arguments
     launch = SweepLaunch(*chain)
     objective = launch.objective(loss, target, scale)
@@ -72,7 +79,7 @@ def _new_sums(x: Tensor, weights: list[Tensor], *_: Any) -> tuple[Tensor, Tensor
 
 
 @_operator(f"sums({_CHAIN}, {_OBJECTIVE}) -> (Tensor, Tensor)", _new_sums)
-def _sums(*arguments: Any) -> tuple[Tensor, Tensor]:
+def sums(*arguments: Any) -> tuple[Tensor, Tensor]:
     *chain, loss, target, scale = arguments
     launch = SweepLaunch(*chain)
     objective = launch.objective(loss, target, scale)
@@ -82,14 +89,14 @@ def _sums(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 @_operator(f"tangents({_CHAIN}, Tensor direction) -> Tensor", _new_outputs)
-def _tangents(*arguments: Any) -> Tensor:
+def tangents(*arguments: Any) -> Tensor:
     *chain, direction = arguments
     launch = SweepLaunch(*chain)
     launch.require_one_run()
     address = launch.read("direction", direction, (flat_size(chain[1]),))
-    tangents = _new_outputs(*chain)
-    launch.run("tangents", address, tangents.data_ptr())
-    return tangents
+    result = _new_outputs(*chain)
+    launch.run("tangents", address, result.data_ptr())
+    return result
 
 
 def _new_factors(x: Tensor, weights: list[Tensor], *_: Any) -> tuple[list[Tensor], list[Tensor]]:
@@ -100,7 +107,7 @@ def _new_factors(x: Tensor, weights: list[Tensor], *_: Any) -> tuple[list[Tensor
 
 
 @_operator(f"factors({_CHAIN}) -> (Tensor[], Tensor[])", _new_factors)
-def _factors(*chain: Any) -> tuple[list[Tensor], list[Tensor]]:
+def factors(*chain: Any) -> tuple[list[Tensor], list[Tensor]]:
     launch = SweepLaunch(*chain)
     launch.require_one_run()
     inputs, signals = _new_factors(*chain)
@@ -114,7 +121,7 @@ def _new_input_norms(x: Tensor, weights: list[Tensor], *_: Any) -> tuple[Tensor,
 
 
 @_operator(f"input_norms({_CHAIN}, float p) -> (Tensor, Tensor, Tensor)", _new_input_norms)
-def _input_norms(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+def input_norms(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     *chain, p = arguments
     launch = SweepLaunch(*chain)
     if p not in _NORMS or not launch.samples:
@@ -127,7 +134,7 @@ def _input_norms(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 def _gram_side(
     launch: Launch, inputs: list[Tensor], signals: list[Tensor], like: list[Any]
 ) -> list[tuple[int, int]]:
-    samples, outputs = len(signals[0]), like[0][2]
+    samples, outputs = signals[0].shape[0], like[0][2]
     return [
         (
             launch.read("inputs", a, (samples, width_in)),
@@ -142,7 +149,7 @@ def _gram_side(
     "bool paired, Tensor(a!) result) -> ()",
     lambda *_: None,
 )
-def _gram(
+def gram(
     inputs: list[Tensor],
     signals: list[Tensor],
     other_inputs: list[Tensor],
@@ -166,7 +173,7 @@ def _gram(
     sizes = [(a.shape[1], g.shape[2], g.shape[1]) for a, g in zip(inputs, signals)]
     left = _gram_side(launch, inputs, signals, sizes)
     right = left if symmetric else _gram_side(launch, other_inputs, other_signals, sizes)
-    rows, columns, outputs = len(signals[0]), len(other_signals[0]), sizes[0][2]
+    rows, columns, outputs = signals[0].shape[0], other_signals[0].shape[0], sizes[0][2]
     shape = (1, rows * outputs, columns * outputs) if paired else (outputs, rows, columns)
     launch.check("result", result, shape)
     if not result.numel():
@@ -193,7 +200,7 @@ def _new_eigenvalues(matrices: Tensor) -> Tensor:
 
 
 @_operator("top_eigenvalues(Tensor matrices) -> Tensor", _new_eigenvalues)
-def _top_eigenvalues(matrices: Tensor) -> Tensor:
+def top_eigenvalues(matrices: Tensor) -> Tensor:
     launch = Launch(matrices, double_on_cuda=True)
     if matrices.ndim < 2 or not (size := matrices.shape[-1]):
         raise ValueError(f"matrices must be [..., n, n] with n > 0, got {tuple(matrices.shape)}")

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from lipkern._kernels import library, operators  # noqa: F401 (importing registers the operators)
+from lipkern._kernels import library, operators
 from lipkern._kernels.layers import lengths, unit_for
 
 _LARGEST_IN_LANES = 160  # beyond this a worker's triangles leave the cache, and LAPACK wins
@@ -15,7 +15,7 @@ def top_eigenvalues(matrices: Tensor) -> Tensor:
     """Of positive semidefinite matrices [..., n, n]; NaN for one that is not finite."""
     backend = library.backend_for(matrices, double_on_cuda=True)
     if backend and (matrices.is_cuda or matrices.shape[-1] <= _LARGEST_IN_LANES):
-        return torch.ops.lipkern.top_eigenvalues.default(matrices)
+        return operators.top_eigenvalues(matrices)
     finite = matrices.isfinite().all(-1).all(-1)
     largest = torch.linalg.eigvalsh(matrices.where(finite[..., None, None], 0))[..., -1]
     return largest.clamp(min=0).where(finite, math.nan)
@@ -25,6 +25,11 @@ def normalised(matrices: Tensor) -> tuple[Tensor, Tensor]:
     """The matrices with a largest magnitude of 1, and what each was divided by."""
     unit = unit_for(torch.maximum(matrices.amax((-2, -1)), -matrices.amin((-2, -1))))
     return matrices / unit[..., None, None], unit
+
+
+def triangular(tall: Tensor) -> Tensor:
+    """R with R^T R = tall^T tall."""
+    return torch.linalg.qr(tall.double(), mode="r").R.to(tall.dtype)
 
 
 def operator_norms(matrices: Tensor, p: float) -> Tensor:

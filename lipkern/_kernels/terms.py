@@ -25,7 +25,10 @@ class Term(NamedTuple):
 
     def summed(self) -> "Term":
         """The term of the kernel that sums over the outputs."""
-        return self._replace(signals=self.signals.flatten(1)[:, None])
+        count, outputs, width = self.signals.shape
+        return (
+            self if outputs == 1 else self._replace(signals=self.signals.reshape(count, 1, outputs * width))
+        )
 
     def formed(self) -> "Term":
         if not self.inputs.shape[1]:

@@ -22,7 +22,7 @@ def checked_p(p: Any) -> float:
 
 
 def require_differentiable(batch: Batch) -> None:
-    tensors = [as_tensor(array[:0]) for array in arrays_in(batch.x) if array.ndim]
+    tensors = [a if isinstance(a, Tensor) else as_tensor(a[:0]) for a in arrays_in(batch.x) if a.ndim]
     if not any(tensor.is_floating_point() and math.prod(tensor.shape[1:]) for tensor in tensors):
         came = ", ".join(f"{tensor.dtype} samples of shape {tuple(tensor.shape[1:])}" for tensor in tensors)
         raise TypeError(f"{batch.name} must hold floating-point values to differentiate by, got {came}")

@@ -81,7 +81,8 @@ class Kernel(NamedTuple):
     def _gram(left: list[Summand], right: list[Summand] | None, blocks: Tensor) -> None:
         if right:
             left, right = alike(left, right)
-        kernels.gram(left, right, blocks.shape[2] > 1, blocks.flatten(3).flatten(1, 2))
+        matrices, rows, repeat, columns, _ = blocks.shape
+        kernels.gram(left, right, repeat > 1, blocks.view(matrices, rows * repeat, columns * repeat))
 
     def _fill(
         self, blocks: Tensor, x1: Batch, x2: Batch | None, pairing: Pairing, step: int, progress: bool
@@ -103,7 +104,8 @@ class Kernel(NamedTuple):
 def _in_form(form: str, blocks: Tensor) -> Tensor:
     if form == "per_output":
         return blocks[:, :, 0, :, 0].permute(1, 2, 0)
-    return blocks[0].transpose(1, 2) if form == "full" else blocks[0].flatten(2).flatten(0, 1)
+    _, rows, repeat, columns, _ = blocks.shape
+    return blocks[0].transpose(1, 2) if form == "full" else blocks.view(rows * repeat, columns * repeat)
 
 
 def _as_blocks(form: str, kernel: Tensor, outputs: int) -> Tensor:

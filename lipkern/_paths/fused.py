@@ -13,7 +13,7 @@ from lipkern._capture import losses
 from lipkern._capture.chain import Chain
 from lipkern._capture.rules import LossFunction
 from lipkern._capture.subject import Subject
-from lipkern._kernels import layers, library, plain
+from lipkern._kernels import layers, library, plain, trace
 from lipkern._kernels.network import Loss, Network, Objective, flat_size, split_flat
 from lipkern._kernels.terms import Summand, Term
 from lipkern._paths.factored import FactoredPath
@@ -162,9 +162,11 @@ class FusedPath(Path):
         return visit(torch.arange(len(x), device=x.device), piece)
 
     def kernel_terms(self, batch: Batch, names: list[str], pairing: Pairing) -> list[Summand]:
-        inputs, signals = self.engine.factors(self.network, self.rows(batch))
-        slopes = signals[-1]
-        signals[-1] = torch.diag_embed(slopes) if pairing == "paired" else slopes[:, :, None]
+        if pairing == "summed" and trace.applies(self.network):
+            inputs, signals = trace.factors(self.engine, self.network, self.rows(batch))
+        else:
+            inputs, signals = self.engine.factors(self.network, self.rows(batch))
+        signals[-1] = torch.diag_embed(signals[-1]) if pairing == "paired" else signals[-1].unsqueeze(2)
         terms: list[Summand] = [
             Term(a if weight in names else a[:, :0], g, float(bias in names))
             for a, g, weight, bias in zip(inputs, signals, self.chain.names[::2], self.chain.names[1::2])

@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
 
 from lipkern._kernels import native as calls
 from lipkern._kernels.network import Activation, Function, Loss, Network, Objective
@@ -148,6 +149,20 @@ def test_damaged_arguments_raise_or_work(name, data):
     holder[index] = data.draw(st.sampled_from(DAMAGE[type(holder[index])]))(holder[index])
     with contextlib.suppress(ValueError, TypeError, RuntimeError):  # anything else, or a crash, fails
         getattr(OPS, name)(*arguments)
+
+
+def test_a_lazily_negated_input_is_read_as_its_values():
+    network, x = random_network(), torch.randn(4, 3)
+    assert torch.equal(calls.outputs(network, torch._neg_view(x)), calls.outputs(network, -x))
+
+
+def test_the_profiler_and_fake_tensors_see_the_operators():
+    network, x = random_network(), torch.randn(4, 3)
+    with torch.profiler.profile() as profile:
+        calls.outputs(network, x)
+    assert "lipkern::outputs" in {event.name for event in profile.events()}
+    with FakeTensorMode():
+        assert calls.outputs(random_network(), torch.randn(4, 3)).shape == (4, 2)
 
 
 def test_errors_name_the_argument():

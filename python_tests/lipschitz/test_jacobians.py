@@ -39,6 +39,15 @@ def test_many_outputs(target, widths, last, p):
     check(jacobian_norms, model, torch.randn(2, widths[0]), p=p)
 
 
+@pytest.mark.parametrize("widths", [(9, 1, 8), (12, 30, 3, 7, 10), (40, 16, 50), (8, 2, 20, 2, 9)], ids=str)
+@pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU])
+def test_a_hidden_layer_narrower_than_both_ends(target, widths, activation):
+    model = mlp(*widths, activation=activation).to(target.device)
+    model[0].weight.data[-1] = model[0].weight.data[0]  # rows that Gram-Schmidt must survive
+    for dtype in target.dtypes:
+        check(jacobian_norms, model.to(dtype), torch.randn(30, widths[0]))
+
+
 def test_a_tall_last_layer_that_nearly_annihilates_the_jacobian():
     model = nn.Sequential(nn.Linear(20, 2), nn.Linear(2, 40), nn.Tanh())
     with torch.no_grad():

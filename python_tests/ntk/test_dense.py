@@ -61,6 +61,22 @@ def test_results_of_many_blocks(target, form, samples, outputs):
         check(empirical_ntk, model, x, form=form)
 
 
+@pytest.mark.parametrize("widths", [(3, 6, 5, 4), (3, 6, 2, 9), (3, 1, 4), (2, 7), (7, 2)], ids=str)
+@pytest.mark.parametrize("size", [1, 1e-25])
+def test_the_trace_over_a_linear_last_layer(target, widths, size):
+    model, x = (
+        mlp(*widths).to(target.device, target.dtypes[-1 if size == 1 else 0]),
+        torch.randn(9, widths[0]),
+    )
+    model[-1].weight.data[:, -1] = 0
+    model[-1].weight.data[0, 0] = 0
+    model[-1].weight.data *= size
+    x[4, 0] = math.nan
+    check(empirical_ntk, model, x, chunk_size=4)
+    for name, _ in model.named_parameters() if size == 1 else ():
+        check(empirical_ntk, model, x, x[:3], parameters=[name])
+
+
 def test_a_network_too_large_for_a_fused_sweep(target):
     check(empirical_ntk, mlp(3, 700, *[4] * 20, 2).to(target.device), torch.randn(7, 3), form="full")
 

@@ -1,0 +1,38 @@
+"""Shorter factors for the kernel that sums over the outputs, where the last layer W is linear.
+
+That sum sees W only through W^T W. So a tall W gives way to its triangular factor, and at the layer before
+it only the lengths of W's columns matter.
+"""
+
+import math
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from lipkern._base import arithmetic
+from lipkern._kernels import layers, spectral
+from lipkern._kernels.network import Function, Network
+
+
+def applies(network: Network) -> bool:
+    """Not on a GPU, where a factorisation may wait for the device."""
+    weight = network.weights[-1]
+    return weight.shape[0] > 1 and weight.is_cpu and network.activations[-1].function == Function.IDENTITY
+
+
+def factors(engine: ModuleType, network: Network, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    """As the engine's, with other signals that give the same sum."""
+    (*weights, last), biases, activations = network
+    outputs, width = last.shape
+    with arithmetic.plain_values(x.device):
+        if outputs > width:
+            last = spectral.triangular(last)
+        inputs, signals = engine.factors(Network([*weights, last], [*biases[:-1], None], activations), x)
+        signals[-1] = signals[-1][:, :1] * math.sqrt(outputs)
+        if weights and last.shape[0] > 1:
+            # Any row would do, but the column's largest entry loses nothing to underflow.
+            size, row = last.abs().max(0)
+            stretch = torch.linalg.vector_norm(last / layers.unit_for(size), dim=0)
+            signals[-2] = signals[-2].gather(1, row.expand(x.shape[0], 1, width)).mul_(stretch)
+    return inputs, signals
