@@ -9,29 +9,39 @@ template <class T>
 void compute(const OutputsJob& job, const Context& context) {
   const PackedChain<T> net(job.chain, job.chain.depth, context);
   const int64_t width = net.outputs();
-  for_each_tile(net, job.samples, fine_split(net, job.samples, 1), 0, context,
-                [&](const Sweep<T>& sweep, int64_t) {
-                  T* rows = static_cast<T*>(job.outputs) + (sweep.run * job.samples + sweep.first) * width;
-                  store_panel(rows, width, sweep.forward(job.x, true, kNoVisit), sweep.count, width);
-                });
+  const auto save = [&](const Sweep<T>& tile, const Vec<T>* outputs) {
+    T* rows = static_cast<T*>(job.outputs) + (tile.run * job.samples + tile.first) * width;
+    store_panel(rows, width, outputs, tile.count, width);
+  };
+  for_each_sweep(
+      net, job.samples, fine_split(net, job.samples, 1, context), 0, context,
+      [&](const Sweep<T>& sweep, int64_t) { sweep.each(save, sweep.forward(job.x, true, kNoVisit)); });
 }
 
-// Sweeps one tile, leaving in column 2 l of `norms` the norms of weight l, and in the next its bias's.
+// Leaves in spare column 2 l the norms of weight l, in the next its bias's, and after all those the losses.
 // Calls on_input(l, input) on the way up and on_signal(l, signal) on the way down.
 template <class T, class OnInput, class OnSignal>
 void sweep_norms(const Sweep<T>& sweep, const Chain& chain, const Rows& x, const Objective& objective,
-                 Vec<T>* norms, Vec<T>* losses, OnInput on_input, OnSignal on_signal) {
+                 OnInput on_input, OnSignal on_signal) {
+  using V = Vec<T>;
   const int64_t last = chain.depth - 1;
-  Vec<T>* seed = sweep.forward(x, true, [&](int64_t l, const Vec<T>* input) {
-    row_lengths<T>(input, chain.layers[l].in, norms + 2 * l * kVectors);
-    on_input(l, input);
+  const auto norms = [&](int64_t l) { return sweep.spare + 2 * l * kVectors; };
+  V* seed = sweep.forward(x, true, [&](int64_t l, const V* inputs) {
+    sweep.each(
+        [&](const auto&, const V* input, V* weight) { row_lengths<T>(input, chain.layers[l].in, weight); },
+        inputs, norms(l));
+    on_input(l, inputs);
   });
-  seed_backward(sweep, chain, objective, seed, losses);
-  const auto measure = [&](int64_t l, const Vec<T>* signal) {
-    Vec<T>*weight = norms + 2 * l * kVectors, *bias = weight + kVectors;
-    row_lengths<T>(signal, chain.layers[l].out, bias);
-    for (int v = 0; v < kVectors; ++v) weight[v] *= bias[v];
-    on_signal(l, signal);
+  sweep.each([&](const Sweep<T>& tile, V* f, V* losses) { seed_backward(tile, chain, objective, f, losses); },
+             seed, norms(chain.depth));
+  const auto measure = [&](int64_t l, const V* signals) {
+    const auto of_tile = [&](const auto&, const V* signal, V* weight) {
+      V* bias = weight + kVectors;
+      row_lengths<T>(signal, chain.layers[l].out, bias);
+      for (int v = 0; v < kVectors; ++v) weight[v] *= bias[v];
+    };
+    sweep.each(of_tile, signals, norms(l));
+    on_signal(l, signals);
   };
   measure(last, seed);
   sweep.backward(seed, last, 0, chain.layers[last].out, 0, measure);
@@ -41,21 +51,23 @@ template <class T>
 void compute(const NormsJob& job, const Context& context) {
   const PackedChain<T> net(job.chain, 1, context);
   const int64_t blocks = 2 * job.chain.depth;
-  for_each_tile(
-      net, job.samples, fine_split(net, job.samples, 2), blocks, context,
-      [&](const Sweep<T>& sweep, int64_t) {
-        Vec<T> losses[kVectors], total[kVectors];
-        sweep_norms(sweep, job.chain, job.x, job.objective, sweep.spare, losses, kNoVisit, kNoVisit);
-        T* norms = static_cast<T*>(job.norms) + sweep.run * (blocks + 1) * job.samples + sweep.first;
-        for (int64_t b = 0; b < blocks; ++b) {
-          store_column(norms + b * job.samples, sweep.spare + b * kVectors, sweep.count);
-          if (!job.counted[b]) fill(sweep.spare + b * kVectors, kVectors, Vec<T>{});
-        }
-        row_lengths<T>(sweep.spare, blocks, total);
-        store_column(norms + blocks * job.samples, total, sweep.count);
-        store_column(static_cast<T*>(job.losses) + sweep.run * job.samples + sweep.first, losses,
-                     sweep.count);
-      });
+  const auto save = [&](const Sweep<T>& tile) {
+    T* norms = static_cast<T*>(job.norms) + tile.run * (blocks + 1) * job.samples + tile.first;
+    for (int64_t b = 0; b < blocks; ++b) {
+      store_column(norms + b * job.samples, tile.spare + b * kVectors, tile.count);
+      if (!job.counted[b]) fill(tile.spare + b * kVectors, kVectors, Vec<T>{});
+    }
+    Vec<T> total[kVectors];
+    row_lengths<T>(tile.spare, blocks, total);
+    store_column(norms + blocks * job.samples, total, tile.count);
+    T* losses = static_cast<T*>(job.losses) + tile.run * job.samples + tile.first;
+    store_column(losses, tile.spare + blocks * kVectors, tile.count);
+  };
+  for_each_sweep(net, job.samples, fine_split(net, job.samples, 2, context), blocks + 1, context,
+                 [&](const Sweep<T>& sweep, int64_t) {
+                   sweep_norms(sweep, job.chain, job.x, job.objective, kNoVisit, kNoVisit);
+                   sweep.each(save);
+                 });
 }
 
 template <class T>
@@ -67,10 +79,13 @@ void compute(const FactorsJob& job, const Context& context) {
     prefer_huge_pages(job.inputs[l + 1], bytes);
     prefer_huge_pages(job.signals[l], bytes * outputs);
   }
-  const Split split = fine_split(net, job.samples, 1 + outputs);
-  for_each_tile(net, job.samples, split, 0, context, [&](const Sweep<T>& sweep, int64_t) {
-    const auto save = [&](void* matrix, int64_t stride, int64_t column, const Vec<T>* panel, int64_t width) {
-      store_panel(static_cast<T*>(matrix) + sweep.first * stride + column, stride, panel, sweep.count, width);
+  const Split split = fine_split(net, job.samples, 1 + outputs, context);
+  for_each_sweep(net, job.samples, split, 0, context, [&](const Sweep<T>& sweep, int64_t) {
+    const auto save = [&](void* matrix, int64_t stride, int64_t column, const Vec<T>* panels, int64_t width) {
+      const auto of_tile = [&](const Sweep<T>& tile, const Vec<T>* panel) {
+        store_panel(static_cast<T*>(matrix) + tile.first * stride + column, stride, panel, tile.count, width);
+      };
+      sweep.each(of_tile, panels);
     };
     sweep.forward(job.x, false, [&](int64_t l, const Vec<T>* input) {
       if (l > 0) save(job.inputs[l], job.chain.layers[l].in, 0, input, job.chain.layers[l].in);

@@ -58,6 +58,7 @@ void orthogonalise(Vec<T>* lines, int64_t count, int64_t length, Vec<T>* lower) 
 
 template <class T>
 struct JacobianLines {
+  using V = Vec<T>;
   int64_t depth, inputs, outputs;
   int64_t cut;    // the lines start after this many layers: at 0 they are columns, and at `depth` rows
   int64_t count;  // the width there
@@ -78,55 +79,59 @@ struct JacobianLines {
     }
   }
 
+  // The first is for the result.
   int64_t spare_columns(Norm norm) const {
     const int64_t longest = greater(inputs, outputs);
-    return norm == Norm::kTwo ? count * (count + longest) + eigenvalue_memory(count) : longest;
+    return 1 + (norm == Norm::kTwo ? count * (count + longest) + eigenvalue_memory(count) : longest);
   }
 
-  const Vec<T>* line(const Sweep<T>& sweep, int64_t i) const {
+  const V* line(const Sweep<T>& sweep, int64_t i) const {
     if (cut) return sweep.backward_from(cut - 1, i, -1, kNoVisit);
-    fill(sweep.other(nullptr), kVectors, splat(T(1)));
+    sweep.each([](const auto&, V* seed) { fill(seed, kVectors, splat(T(1))); }, sweep.other(nullptr));
     return sweep.forward_from(sweep.other(nullptr), 0, i, 1);
   }
 
-  void spectral(const Sweep<T>& sweep, Vec<T>* result) const {
+  void spectral(const Sweep<T>& sweep) const {
     int64_t length = cut ? inputs : outputs;
     const bool is_inside = 0 < cut && cut < depth;
-    if (count == 1 && !is_inside) return row_lengths<T>(line(sweep, 0), length, result);
-    Vec<T>*lower = sweep.spare, *lines = lower + count * count * kVectors;
-    for (int64_t i = 0; i < count; ++i)
-      copy(lines + i * length * kVectors, line(sweep, i), length * kVectors);
+    const auto measure = [&](const Sweep<T>& tile, const V* one) { row_lengths<T>(one, length, tile.spare); };
+    if (count == 1 && !is_inside) return sweep.each(measure, line(sweep, 0));
+    V *lower = sweep.spare + kVectors, *lines = lower + count * count * kVectors;
+    const auto keep = [&](int64_t i, const V* found) {
+      sweep.each([&](const auto&, V* to, const V* from) { copy(to, from, length * kVectors); },
+                 lines + i * length * kVectors, found);
+    };
+    for (int64_t i = 0; i < count; ++i) keep(i, line(sweep, i));
     if (is_inside) {
-      orthogonalise<T>(lines, count, length, lower);
+      sweep.each([&](const auto&, V* rows, V* factor) { orthogonalise<T>(rows, count, length, factor); },
+                 lines, lower);
       length = outputs;
       for (int64_t j = 0; j < count; ++j)
-        copy(lines + j * length * kVectors,
-             sweep.forward_from(lower + j * count * kVectors, cut, j, count - j), length * kVectors);
+        keep(j, sweep.forward_from(lower + j * count * kVectors, cut, j, count - j));
     }
-    count == 1 ? row_lengths<T>(lines, length, result) : spectral_norms<T>(lines, count, length, result);
+    if (count == 1) return sweep.each(measure, lines);
+    sweep.each([&](const Sweep<T>& tile, V* all) { spectral_norms<T>(all, count, length, tile.spare); },
+               lines);
   }
 
-  void norms(const Sweep<T>& sweep, Norm norm, Vec<T>* result) const {
-    const bool are_rows = cut == depth;
+  // Leaves them in the first spare column.
+  void norms(const Sweep<T>& sweep, Norm norm) const {
+    if (norm == Norm::kTwo) return spectral(sweep);
+    const bool are_rows = cut == depth, sums_along_lines = (norm == Norm::kInfinity) == are_rows;
     const int64_t length = are_rows ? inputs : outputs, size = length * kVectors;
-    if (norm == Norm::kTwo) {
-      spectral(sweep, result);
-    } else if ((norm == Norm::kInfinity) == are_rows) {  // the largest sum along a line
-      fill(result, kVectors, Vec<T>{});
-      for (int64_t i = 0; i < count; ++i) {
-        Vec<T> sums[kVectors];
-        row_sums<T>(length, sums,
-                    [values = line(sweep, i)](int64_t k, int) { return magnitude<T>(values[k]); });
-        for (int v = 0; v < kVectors; ++v) result[v] = larger(result[v], sums[v]);
-      }
-    } else {  // the largest sum across the lines
-      fill(sweep.spare, size, Vec<T>{});
-      for (int64_t i = 0; i < count; ++i) {
-        const Vec<T>* values = line(sweep, i);
-        for (int64_t k = 0; k < size; ++k) sweep.spare[k] += magnitude<T>(values[k]);
-      }
-      row_maxima<T>(sweep.spare, length, result);
-    }
+    const auto along = [&](const Sweep<T>& tile, const V* values) {
+      V sums[kVectors];
+      row_sums<T>(length, sums, [=](int64_t k, int) { return magnitude<T>(values[k]); });
+      for (int v = 0; v < kVectors; ++v) tile.spare[v] = larger(tile.spare[v], sums[v]);
+    };
+    const auto across = [&](const Sweep<T>& tile, const V* values) {
+      for (int64_t k = 0; k < size; ++k) tile.spare[kVectors + k] += magnitude<T>(values[k]);
+    };
+    sweep.each([&](const Sweep<T>& tile) { fill(tile.spare, kVectors + size, V{}); });
+    for (int64_t i = 0; i < count; ++i)
+      sums_along_lines ? sweep.each(along, line(sweep, i)) : sweep.each(across, line(sweep, i));
+    if (!sums_along_lines)
+      sweep.each([&](const Sweep<T>& tile) { row_maxima<T>(tile.spare + kVectors, length, tile.spare); });
   }
 };
 
@@ -145,21 +150,20 @@ template <class T>
 void compute(const InputNormsJob& job, const Context& context) {
   const JacobianLines<T> lines(job.chain, job.norm);
   const PackedChain<T> net(job.chain, lines.cut ? 0 : job.chain.depth, context);
-  const Split split = fine_split(net, job.samples, 1 + lines.count);
+  const Split split = fine_split(net, job.samples, 1 + lines.count, context);
   Leader<T>* leaders = allocate<Leader<T>>(context, split.per_run, job.chain.runs);
   fill(leaders, split.per_run * job.chain.runs, {-1, 0});
-  for_each_tile(net, job.samples, split, lines.spare_columns(job.norm), context,
-                [&](const Sweep<T>& sweep, int64_t task) {
-                  Vec<T> norms[kVectors];
-                  sweep.forward(job.x, false, kNoVisit);
-                  lines.norms(sweep, job.norm, norms);
-                  store_column(static_cast<T*>(job.norms) + sweep.run * job.samples + sweep.first, norms,
-                               sweep.count);
-                  Leader<T>& leader = leaders[task];
-                  if (!any(~(larger(larger(norms[0], norms[1]), norms[2]) <= leader.value))) return;
-                  for (int64_t s = 0; s < sweep.count; ++s)
-                    leader.offer(elements<T>(norms)[s], sweep.first + s);
-                });
+  const int64_t spare = lines.spare_columns(job.norm);
+  for_each_sweep(net, job.samples, split, spare, context, [&](const Sweep<T>& sweep, int64_t task) {
+    sweep.forward(job.x, false, kNoVisit);
+    lines.norms(sweep, job.norm);
+    sweep.each([&, &leader = leaders[task]](const Sweep<T>& tile) {
+      const Vec<T>* norms = tile.spare;
+      store_column(static_cast<T*>(job.norms) + tile.run * job.samples + tile.first, norms, tile.count);
+      if (!any(~(larger(larger(norms[0], norms[1]), norms[2]) <= leader.value))) return;
+      for (int64_t s = 0; s < tile.count; ++s) leader.offer(elements<T>(norms)[s], tile.first + s);
+    });
+  });
   for (int64_t run = 0; run < job.chain.runs; ++run) {
     Leader<T>* own = leaders + run * split.per_run;
     for (int64_t task = 1; task < split.per_run; ++task) own->offer(own[task].value, own[task].where);

@@ -23,7 +23,8 @@ class Sums {
         context_(context),
         depth_(job.chain.depth),
         net_(job.chain, 1, context),
-        places_(allocate<SumPlaces>(context, depth_)) {
+        places_(allocate<SumPlaces>(context, depth_)),
+        spare_((3 * depth_ + 1) * kVectors) {
     for (int64_t l = 0; l < depth_; ++l) {
       const Layer& layer = job.chain.layers[l];
       const int64_t groups = ceil_div(layer.in, kTile<T>);
@@ -41,11 +42,11 @@ class Sums {
     const int64_t length = ceil_div(tiles, lesser(lesser(affordable, kMostSegments), wanted));
     const Split split{length, ceil_div(tiles, length)};
     V* totals = allocate<V>(context_, size_, runs * split.per_run);
-    for_each_tile(net_, job_.samples, split, spare_ / kVectors + 3 * depth_, context_,
-                  [&](const Sweep<T>& sweep, int64_t task) {
-                    if (sweep.first % (length * kTile<T>) == 0) fill(totals + task * size_, size_, V{});
-                    add_tile(sweep, totals + task * size_);
-                  });
+    for_each_sweep(net_, job_.samples, split, spare_ / kVectors, context_,
+                   [&](const Sweep<T>& sweep, int64_t task) {
+                     if (sweep.first % (length * kTile<T>) == 0) fill(totals + task * size_, size_, V{});
+                     add_tiles(sweep, totals + task * size_);
+                   });
     const int64_t pieces = ceil_div(net_.widest, kRowsPerTask);
     parallel_for(workers_for(context_, 16. * flat_ * runs * split.per_run), runs * depth_ * pieces,
                  [&](int64_t task, int) {
@@ -62,44 +63,64 @@ class Sums {
   static constexpr int64_t kTotalsBytes = 32 << 20, kMostSegments = 128, kLeastTiles = 8, kFewestTasks = 4,
                            kRowsPerTask = 32;
 
-  void add_tile(const Sweep<T>& sweep, V* totals) const {
-    V index[kVectors], losses[kVectors], *norms = sweep.spare + spare_,
-                                         *inputs = norms + 2 * depth_ * kVectors;
-    for (int s = 0; s < kTile<T>; ++s) elements<T>(index)[s] = s;
-    // The spare lanes of a last tile hold a sample of zeros, which has a gradient too.
-    const auto real_sum = [&](const V* column) {
-      V sum{};
-      for (int v = 0; v < kVectors; ++v) sum += index[v] < T(sweep.count) ? column[v] : V{};
-      return sum;
+  // The spare lanes of a last tile hold a sample of zeros, which has a gradient too.
+  static LIPKERN_INLINE V real_sum(const V* column, int64_t count) {
+    V sum{}, index{};
+    for (int lane = 0; lane < kLanes<T>; ++lane) index[lane] = lane;
+    for (int v = 0; v < kVectors; ++v)
+      sum += count == kTile<T> ? column[v] : index < T(count - v * kLanes<T>) ? column[v] : V{};
+    return sum;
+  }
+
+  V* input_lengths(const Sweep<T>& tile) const { return tile.spare + (2 * depth_ + 1) * kVectors; }
+
+  void keep_input(const Sweep<T>& tile, int64_t l, const V* input) const {
+    const int64_t in = job_.chain.layers[l].in;
+    V* rows = tile.spare + places_[l].input;
+    for (int64_t k = 0; k < in; k += kTile<T>, rows += kTile<T> * kVectors) {
+      const int64_t width = lesser(kTile<T>, in - k);
+      for (int64_t s = 0; width % kLanes<T> && s < tile.count; ++s)
+        rows[s * kVectors + width / kLanes<T>] = V{};
+      store_panel(elements<T>(rows), kTile<T>, input + k * kVectors, tile.count, width);
+    }
+    copy(input_lengths(tile) + l * kVectors, tile.spare + 2 * l * kVectors, kVectors);
+  }
+
+  void add_layer(const Sweep<T>& sweep, int64_t l, const V* signals, V* totals) const {
+    const Layer& layer = job_.chain.layers[l];
+    const auto add_bias = [&, bias = totals + places_[l].bias](const Sweep<T>& tile, const V* signal) {
+      for (int64_t o = 0, count = tile.count; o < layer.out; ++o)
+        bias[o] += real_sum(signal + o * kVectors, count);
     };
-    const auto on_input = [&](int64_t l, const V* input) {
-      const int64_t in = job_.chain.layers[l].in;
-      V* rows = sweep.spare + places_[l].input;
-      for (int64_t k = 0; k < in; k += kTile<T>, rows += kTile<T> * kVectors) {
-        const int64_t width = lesser(kTile<T>, in - k);
-        for (int64_t s = 0; width % kLanes<T> && s < sweep.count; ++s)
-          rows[s * kVectors + width / kLanes<T>] = V{};
-        store_panel(elements<T>(rows), kTile<T>, input + k * kVectors, sweep.count, width);
+    sweep.each(add_bias, signals);
+    shared_for(layer.in, kTile<T>, layer.out * sweep.count, [&](int64_t first, int64_t count) {
+      for (int64_t k = first; k < first + count; k += kTile<T>) {
+        const int64_t vectors = ceil_div(lesser(kTile<T>, layer.in - k), kLanes<T>);
+        const auto add = vectors == 1 ? add_outer<1> : vectors == 2 ? add_outer<2> : add_outer<kVectors>;
+        V* total = totals + places_[l].weight + k / kTile<T> * layer.out * kVectors;
+        sweep.each([&](const Sweep<T>& tile, const V* signal,
+                       const V* rows) { add(total, elements<T>(signal), layer.out, rows, tile.count); },
+                   signals, sweep.spare + places_[l].input + k * kVectors);
       }
-      copy(inputs + l * kVectors, norms + 2 * l * kVectors, kVectors);
-    };
-    const auto on_signal = [&](int64_t l, const V* signal) {
-      const Layer& layer = job_.chain.layers[l];
-      for (int64_t o = 0; o < layer.out; ++o) totals[places_[l].bias + o] += real_sum(signal + o * kVectors);
-      shared_for(layer.in, kTile<T>, layer.out * kTile<T>, [&](int64_t first, int64_t count) {
-        for (int64_t k = first; k < first + count; k += kTile<T>) {
-          const int64_t vectors = ceil_div(lesser(kTile<T>, layer.in - k), kLanes<T>);
-          const auto add = vectors == 1 ? add_outer<1> : vectors == 2 ? add_outer<2> : add_outer<kVectors>;
-          add(totals + places_[l].weight + k / kTile<T> * layer.out * kVectors, elements<T>(signal),
-              layer.out, sweep.spare + places_[l].input + k * kVectors, sweep.count);
-        }
-      });
-    };
-    sweep_norms(sweep, job_.chain, job_.x, job_.objective, norms, losses, on_input, on_signal);
-    const V* last_signal = norms + (2 * depth_ - 1) * kVectors;
+    });
+  }
+
+  void add_statistics(const Sweep<T>& tile, V* totals) const {
+    V *inputs = input_lengths(tile), *losses = inputs - kVectors, *last_signal = losses - kVectors;
     for (int64_t i = 0; i < depth_ * kVectors; ++i) inputs[i] *= last_signal[i % kVectors];
-    for (int64_t b = 0; b < 3 * depth_; ++b) totals[statistics_ + b] += real_sum(norms + b * kVectors);
-    totals[statistics_ + 3 * depth_] += real_sum(losses);
+    for (int64_t b = 0; b < 2 * depth_; ++b) totals[b] += real_sum(tile.spare + b * kVectors, tile.count);
+    for (int64_t l = 0; l < depth_; ++l)
+      totals[2 * depth_ + l] += real_sum(inputs + l * kVectors, tile.count);
+    totals[3 * depth_] += real_sum(losses, tile.count);
+  }
+
+  void add_tiles(const Sweep<T>& sweep, V* totals) const {
+    const auto on_input = [&](int64_t l, const V* inputs) {
+      sweep.each([&](const Sweep<T>& tile, const V* input) { keep_input(tile, l, input); }, inputs);
+    };
+    const auto on_signal = [&](int64_t l, const V* signals) { add_layer(sweep, l, signals, totals); };
+    sweep_norms(sweep, job_.chain, job_.x, job_.objective, on_input, on_signal);
+    sweep.each([&](const Sweep<T>& tile) { add_statistics(tile, totals + statistics_); });
   }
 
   // total[o] += the sum over samples s of signal[o][s] * rows[s].
@@ -147,7 +168,8 @@ class Sums {
   const int64_t depth_;
   const PackedChain<T> net_;
   SumPlaces* const places_;
-  int64_t size_ = 0, spare_ = 0, flat_ = 0, statistics_ = 0;
+  int64_t spare_;  // the columns of sweep_norms, the lengths of the inputs, then the transposed inputs
+  int64_t size_ = 0, flat_ = 0, statistics_ = 0;
 };
 
 template <class T>

@@ -1,10 +1,11 @@
-// The forward and backward sweep of one tile of samples through an MLP:
+// The forward and backward sweep of tiles of samples through an MLP:
 //
 //   z_l = f(W_l z_{l-1} + b_l),   signal_{l-1} = slope_{l-1} * (W_l^T signal_l).
 //
 // The weights are packed once per call. Each worker owns one slope panel per layer and two panels that
-// values and signals alternate between, so a tile stays in cache through all layers. Where there are
-// fewer tiles left than workers, the others take rows of the wide layers.
+// values and signals alternate between, so a tile stays in cache through all layers. Weights too large
+// for the cache serve several tiles on each trip from memory. Where there are fewer tiles left than
+// workers, the others take rows of the wide layers.
 #pragma once
 #include "cpu/activations.h"
 #include "cpu/multiply.h"
@@ -75,23 +76,34 @@ class PackedChain {
   int64_t size_ = 0;
 };
 
-// One tile of one run, in one worker's memory.
+// Tiles of one run that go through the layers together, in one worker's memory. Each has the same layout,
+// and an address within the first tile's stands for that place in all of them.
 template <class T>
 class Sweep {
  public:
   using V = Vec<T>;
-  const int64_t run, first, count;  // the tile holds samples [first, first + count)
+  const int64_t run, first, count;  // the tiles hold samples [first, first + count)
   V* const spare;                   // memory for the job's own use
 
-  static int64_t columns(const PackedChain<T>& net) { return net.units + 2 * net.widest; }
+  static int64_t columns(const PackedChain<T>& net) { return net.units + 2 * net.widest + 1; }
 
-  Sweep(const PackedChain<T>& net, V* memory, int64_t run, int64_t first, int64_t count)
+  // The tiles lie `stride` vectors apart.
+  Sweep(const PackedChain<T>& net, V* memory, int64_t stride, int64_t run, int64_t first, int64_t count)
       : run(run),
         first(first),
         count(count),
         spare(memory + columns(net) * kVectors),
         net_(net),
-        memory_(memory) {}
+        memory_(memory),
+        stride_(stride) {}
+
+  // Calls visit(tile, places...) with each tile as a sweep of its own, and its own copy of those places.
+  template <class Visit, class... Places>
+  LIPKERN_INLINE void each(const Visit& visit, Places*... places) const {
+    for (int64_t done = 0, shift = 0; done < count; done += kTile<T>, shift += stride_)
+      visit(Sweep(net_, memory_ + shift, stride_, run, first + done, lesser(kTile<T>, count - done)),
+            places + shift...);
+  }
 
   template <class Element>
   const Element* rows(const Rows& source, int64_t width) const {
@@ -107,31 +119,30 @@ class Sweep {
   // slopes are sure to be set. A NaN input makes the last slopes NaN, and with them every signal.
   template <class Visit>
   V* forward(const Rows& x, bool wanted, Visit visit) const {
-    const int64_t last = net_.chain.depth - 1;
-    V *z = memory_, poison[kVectors] = {};
-    load_panel(z, rows<T>(x, net_.inputs()), count, net_.inputs());
+    const int64_t last = net_.chain.depth - 1, inputs = net_.inputs();
+    V* z = memory_;
+    each([&](const Sweep& tile) { load_panel(tile.memory_, tile.rows<T>(x, inputs), tile.count, inputs); });
     for (int64_t l = 0; l <= last; ++l) {
       const Layer& layer = net_.chain.layers[l];
       visit(l, z);
-      V* const input = z;
       if (l == last && !wanted && layer.activation.function == Function::kIdentity) {
-        fill(slope(l), layer.out * kVectors, splat(T(layer.activation.scale)));
+        const V scale = splat(T(layer.activation.scale));
+        each([&](const Sweep& tile) { fill(tile.slope(l), layer.out * kVectors, scale); });
       } else {
         const T* bias = layer.bias ? static_cast<const T*>(layer.bias) + run * layer.out : nullptr;
         z = other(z);
-        in_groups({net_.forward(run, l), 0, layer.out, 0, layer.in, input, z, nullptr, bias},
+        in_groups({net_.forward(run, l), 0, layer.out, 0, layer.in, other(z), z, nullptr, bias},
                   [&](const Product<T>& part) {
                     multiply<Ending::kStore>(part);
-                    activate<T>(layer.activation, part.out, slope(l) + part.first * kVectors,
-                                part.rows * kVectors);
+                    activate<T>(layer.activation, part.out, slope(l) + (part.out - z), part.rows * kVectors);
                   });
       }
-      // Any one unit shows whether the inputs are worth searching.
-      if (l == 0 && (z == input || any((z[0] != z[0]) | (z[1] != z[1]) | (z[2] != z[2]))))
-        row_sums<T>(layer.in, poison, [=](int64_t i, int) { return input[i] != input[i] ? input[i] : V{}; });
+      if (l == 0) each([](const Sweep& tile, const V* values) { tile.find_poison(values); }, z);
     }
-    for (int64_t k = 0; k < net_.outputs(); ++k)
-      for (int v = 0; v < kVectors; ++v) slope(last)[k * kVectors + v] += poison[v];
+    each([&](const Sweep& tile) {
+      for (int64_t k = 0; k < net_.outputs(); ++k)
+        for (int v = 0; v < kVectors; ++v) tile.slope(last)[k * kVectors + v] += tile.poison()[v];
+    });
     return z;
   }
 
@@ -168,18 +179,39 @@ class Sweep {
     return tangent;
   }
 
- private:
-  // Calls body(part) on groups of rows that stay in cache. Idle workers take some of a large product's.
+  // Calls body(part) for each tile, on groups of rows that stay in cache. Idle workers take some of a
+  // large product's.
   template <class Body>
-  static void in_groups(const Product<T>& product, const Body& body) {
-    shared_for(product.rows, kTile<T>, product.depth * kTile<T>, [&](int64_t first, int64_t rows) {
-      for (int64_t row = first; row < first + rows; row += kGroupRows)
-        body(product.part(row, lesser(kGroupRows, first + rows - row)));
-    });
+  void in_groups(const Product<T>& product, const Body& body) const {
+    shared_for(product.rows, kTile<T>, product.depth * greater(count, kTile<T>),
+               [&](int64_t first, int64_t rows) {
+                 for (int64_t row = first; row < first + rows; row += kGroupRows) {
+                   Product<T> part = product.part(row, lesser(kGroupRows, first + rows - row));
+                   for (int64_t left = count; left > 0; left -= kTile<T>) {
+                     part.next_right = left > kTile<T> ? part.right + stride_ : product.right;
+                     body(part);
+                     if (left <= kTile<T>) break;
+                     part.right += stride_, part.out += stride_, part.factor += part.factor ? stride_ : 0;
+                   }
+                 }
+               });
+  }
+
+ private:
+  V* poison() const { return spare - kVectors; }
+
+  // NaN for the samples with one among their inputs. Any one unit of the first layer's `values` shows
+  // whether those are worth searching.
+  void find_poison(const V* values) const {
+    const V *z = values, *x = memory_;
+    if (z != x && !any((z[0] != z[0]) | (z[1] != z[1]) | (z[2] != z[2])))
+      return fill(poison(), kVectors, V{});
+    row_sums<T>(net_.inputs(), poison(), [=](int64_t i, int) { return x[i] != x[i] ? x[i] : V{}; });
   }
 
   const PackedChain<T>& net_;
   V* const memory_;
+  const int64_t stride_;
 };
 
 constexpr auto kNoVisit = [](int64_t, const auto*) {};
@@ -189,29 +221,43 @@ struct Split {
   int64_t tiles, per_run;
 };
 
+constexpr int64_t kCachedBytes = 8 << 20, kWorkerBytes = 8 << 20, kMostTogether = 4;
+
+// How many tiles should go through the layers together, out of so many for each worker.
+template <class T>
+int64_t tiles_together(const PackedChain<T>& net, int64_t available) {
+  return net.weights * int64_t(sizeof(T)) <= kCachedBytes ? 1 : lesser(kMostTogether, available);
+}
+
 // Tasks just large enough to make dealing them out cheap. `passes` counts trips through the weights.
 template <class T>
-Split fine_split(const PackedChain<T>& net, int64_t samples, int64_t passes) {
-  const int64_t tiles = ceil_div(kWorkPerThread / kTile<T>, passes * net.weights + 16 * net.units);
+Split fine_split(const PackedChain<T>& net, int64_t samples, int64_t passes, const Context& context) {
+  const int64_t cheap = ceil_div(kWorkPerThread / kTile<T>, passes * net.weights + 16 * net.units);
+  const int64_t available = ceil_div(samples * net.chain.runs, kTile<T> * context.threads);
+  const int64_t tiles = greater(cheap, tiles_together(net, available));
   return {tiles, ceil_div(samples, tiles * kTile<T>)};
 }
 
-// Calls body(sweep, task) on every tile, in order within a task, with `spare` columns for the job.
+// Calls body(sweep, task) on all tiles, in order within a task, each with `spare` columns for the job.
 template <class T, class Body>
-void for_each_tile(const PackedChain<T>& net, int64_t samples, Split split, int64_t spare,
-                   const Context& context, Body body) {
-  const int64_t tasks = net.chain.runs * split.per_run, size = (Sweep<T>::columns(net) + spare) * kVectors;
-  const bool share = net.largest * kTile<T> >= 4 * kWorkPerPart;
+void for_each_sweep(const PackedChain<T>& net, int64_t samples, Split split, int64_t spare,
+                    const Context& context, Body body) {
+  const int64_t tasks = net.chain.runs * split.per_run, stride = (Sweep<T>::columns(net) + spare) * kVectors;
+  const int64_t affordable = greater(1, kWorkerBytes / kVectorBytes / stride);
+  const int64_t together =
+      tiles_together(net, lesser(affordable, lesser(split.tiles, ceil_div(samples, kTile<T>))));
+  const int64_t step = together * kTile<T>;
+  const bool share = net.largest * step >= 4 * kWorkPerPart;
   const int workers = tasks > 1 || share ? context.threads : 1;
   // With a task for each worker, the memory goes by task, so that those that only help take none.
-  Vec<T>* memory = allocate<Vec<T>>(context, size, lesser(workers, tasks));
+  Vec<T>* memory = allocate<Vec<T>>(context, together * stride, lesser(workers, tasks));
   const auto run_task = [&](int64_t task, int worker) {
     const int64_t begin = task % split.per_run * split.tiles * kTile<T>;
     const int64_t end = lesser(samples, begin + split.tiles * kTile<T>);
-    Vec<T>* own = memory + (tasks <= workers ? task : worker) * size;
-    for (int64_t first = begin, tile = 1; first < end; first += kTile<T>, ++tile) {
-      body(Sweep<T>(net, own, task / split.per_run, first, lesser(kTile<T>, samples - first)), task);
-      if ((share || tile % 64 == 0) && is_interrupted()) return;
+    Vec<T>* own = memory + (tasks <= workers ? task : worker) * together * stride;
+    for (int64_t first = begin, done = 1; first < end; first += step, ++done) {
+      body(Sweep<T>(net, own, stride, task / split.per_run, first, lesser(step, end - first)), task);
+      if ((together > 1 || share || done % 64 == 0) && is_interrupted()) return;
     }
   };
   parallel_for(workers, tasks, run_task, share);

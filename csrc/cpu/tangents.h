@@ -20,25 +20,31 @@ void compute(const TangentsJob& job, const Context& context) {
   }
   const Chain moves{job.chain.precision, 1, depth, layers};
   const PackedChain<T> net(job.chain, depth, context), direction(moves, depth, context);
-  for_each_tile(net, job.samples, fine_split(net, job.samples, 3), 2 * net.widest, context,
-                [&](const Sweep<T>& sweep, int64_t) {
-                  const auto panel = [&](int64_t l) { return sweep.spare + l % 2 * net.widest * kVectors; };
-                  const auto apply_slopes = [&](int64_t l) {
-                    Vec<T>*tangent = panel(l), *slope = sweep.slope(l);
-                    for (int64_t i = 0; i < layers[l].out * kVectors; ++i) tangent[i] *= slope[i];
-                    return tangent;
-                  };
-                  sweep.forward(job.x, false, [&](int64_t l, const Vec<T>* input) {
-                    const Layer& move = layers[l];
-                    multiply<Ending::kStore, T>({direction.forward(0, l), 0, move.out, 0, move.in, input,
-                                                 panel(l), nullptr, static_cast<const T*>(move.bias)});
-                    if (l > 0)
-                      multiply<Ending::kAdd, T>(
-                          {net.forward(0, l), 0, move.out, 0, move.in, apply_slopes(l - 1), panel(l)});
-                  });
-                  T* rows = static_cast<T*>(job.tangents) + sweep.first * net.outputs();
-                  store_panel(rows, net.outputs(), apply_slopes(depth - 1), sweep.count, net.outputs());
-                });
+  const auto save = [&](const Sweep<T>& tile, const Vec<T>* tangent) {
+    T* rows = static_cast<T*>(job.tangents) + tile.first * net.outputs();
+    store_panel(rows, net.outputs(), tangent, tile.count, net.outputs());
+  };
+  const Split split = fine_split(net, job.samples, 3, context);
+  for_each_sweep(net, job.samples, split, 2 * net.widest, context, [&](const Sweep<T>& sweep, int64_t) {
+    const auto panel = [&](int64_t l) { return sweep.spare + l % 2 * net.widest * kVectors; };
+    const auto apply_slopes = [&](int64_t l) {
+      const auto scale = [&](const auto&, Vec<T>* tangent, const Vec<T>* slope) {
+        for (int64_t i = 0; i < layers[l].out * kVectors; ++i) tangent[i] *= slope[i];
+      };
+      sweep.each(scale, panel(l), sweep.slope(l));
+      return panel(l);
+    };
+    sweep.forward(job.x, false, [&](int64_t l, const Vec<T>* input) {
+      const Layer& move = layers[l];
+      const T* bias = static_cast<const T*>(move.bias);
+      sweep.in_groups({direction.forward(0, l), 0, move.out, 0, move.in, input, panel(l), nullptr, bias},
+                      multiply<Ending::kStore, T>);
+      if (l > 0)
+        sweep.in_groups({net.forward(0, l), 0, move.out, 0, move.in, apply_slopes(l - 1), panel(l)},
+                        multiply<Ending::kAdd, T>);
+    });
+    sweep.each(save, apply_slopes(depth - 1));
+  });
 }
 
 }  // namespace lipkern::LIPKERN_ISA

@@ -18,9 +18,10 @@ def on_the_cpu(request):
 
 
 @pytest.mark.native
-@pytest.mark.parametrize("samples", [3, 130])
-def test_workers_that_share_a_wide_layer_give_the_same_bits(on_the_cpu, samples):
-    model, x, y = mlp(5, 900, 850, 2), torch.randn(samples, 5), torch.randn(samples, 2)
+@pytest.mark.parametrize("samples", [3, 110])
+def test_a_layer_too_wide_for_the_cache_gives_the_same_bits_on_many_workers(on_the_cpu, samples):
+    """Alone, tiles go through it together. With many workers they go singly, and idle ones take rows."""
+    model, x, y = mlp(5, 1500, 1450, 2), torch.randn(samples, 5), torch.randn(samples, 2)
 
     def results():
         sums = lipkern.clipped_grads(model, x, y, F.mse_loss, max_norm=0.1)
@@ -29,9 +30,12 @@ def test_workers_that_share_a_wide_layer_give_the_same_bits(on_the_cpu, samples)
             *sums.grads.values(),
             lipkern.jacobian_norms(model, x),
             lipkern.empirical_ntk(model, x),
+            lipkern.jacobian_norms(model, x, p=1),
+            lipkern.NTKOperator(model, x) @ y.flatten(),
         ]
 
-    alone = results()
+    with threads(1):
+        alone = results()
     with threads(16):
         torch.testing.assert_close(results(), alone, rtol=0, atol=0)
         check(lipkern.grad_norms, model, x[:3])
