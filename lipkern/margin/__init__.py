@@ -2,15 +2,17 @@
 
 from typing import TYPE_CHECKING, Any
 
-from lipkern.margin.networks import fit_clipped_networks
-from lipkern.margin.risks import bayes_risk, excess_risk, margin_profile
-from lipkern.margin.teachers import teacher_data, tent_teacher
+from lipkern.margin._networks import fit_clipped_networks
+from lipkern.margin._risks import MarginProfile, bayes_risk, excess_risk, margin_profile
+from lipkern.margin._teachers import TeacherData, teacher_data, tent_teacher
 
 if TYPE_CHECKING:
-    from lipkern.margin.classifier import ClippedReLUClassifier
+    from lipkern.margin._classifier import ClippedReLUClassifier
 
 __all__ = [
     "ClippedReLUClassifier",
+    "MarginProfile",
+    "TeacherData",
     "bayes_risk",
     "excess_risk",
     "fit_clipped_networks",
@@ -22,7 +24,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name == "ClippedReLUClassifier":  # scikit-learn is optional, and slow to import
-        from lipkern.margin.classifier import ClippedReLUClassifier
+        from lipkern.margin._classifier import ClippedReLUClassifier
 
         return ClippedReLUClassifier
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

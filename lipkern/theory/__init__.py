@@ -1,47 +1,40 @@
 """The formulas of the three papers, each of which has a page under docs/papers."""
 
-from lipkern.theory.periodic_ntk import (
+from lipkern.theory._capacity import log_covering_number, parameter_lipschitz, penalised_radius
+from lipkern.theory._convergence import convergence_bound, local_smoothness
+from lipkern.theory._excess_risk import (
+    ExcessRiskBound,
+    excess_risk_bound,
+    network_teacher_bound,
+    small_score_bound,
+)
+from lipkern.theory._generalisation import generalisation_bound
+from lipkern.theory._memorising import MemorisingNetwork, memorising_network
+from lipkern.theory._periodic_bounds import (
     FeatureBounds,
-    GrowthCurve,
-    MemorisingNetwork,
-    assumed_feature_lipschitz,
-    coordinate_network,
     feature_bounds,
     feature_lipschitz,
-    growth_curve,
-    memorising_network,
     ntk_gradient_bound,
-    predicted_ntk_diagonal,
 )
-from lipkern.theory.step_by_step import (
-    LinearDescent,
-    TrainingBounds,
-    bounds_before_training,
-    convergence_bound,
-    forrester,
-    franke,
-    gaussian_mlp,
-    generalisation_bound,
-    linear_descent,
-    local_smoothness,
-    scale_for_target,
-)
-from lipkern.theory.super_fast_rates import (
+from lipkern.theory._periodic_networks import coordinate_network, predicted_ntk_diagonal
+from lipkern.theory._periodic_orders import GrowthCurve, assumed_feature_lipschitz, growth_curve
+from lipkern.theory._planning import TrainingBounds, bounds_before_training, scale_for_target
+from lipkern.theory._regression import LinearDescent, forrester, franke, gaussian_mlp, linear_descent
+from lipkern.theory._smooth_teacher import (
+    ApproximationSizes,
+    SmoothTeacherBound,
     approximation_sizes,
-    excess_risk_bound,
-    log_covering_number,
-    network_teacher_bound,
-    parameter_lipschitz,
-    penalised_radius,
-    small_score_bound,
     smooth_teacher_bound,
 )
 
 __all__ = [
+    "ApproximationSizes",
+    "ExcessRiskBound",
     "FeatureBounds",
     "GrowthCurve",
     "LinearDescent",
     "MemorisingNetwork",
+    "SmoothTeacherBound",
     "TrainingBounds",
     "approximation_sizes",
     "assumed_feature_lipschitz",

@@ -5,8 +5,8 @@ import pytest
 import torch
 from matplotlib.figure import Figure
 
-from lipkern.experiments.experiment import Run
-from lipkern.experiments.periodic_ntk import EXPERIMENTS
+from lipkern.experiments._experiment import Run
+from lipkern.experiments._periodic_ntk import EXPERIMENTS
 
 EIGENVALUES = {"inputs": 100, "last_width": 100, "samples": [10, 20, 40], "repeats": 3}
 LIPSCHITZ = {"widths": [64, 256, 1024], "samples": 10, "repeats": 3}

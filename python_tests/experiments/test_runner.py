@@ -7,8 +7,8 @@ import torch
 
 from lipkern import experiments
 from lipkern.__main__ import main
-from lipkern.experiments import runner
-from lipkern.experiments.experiment import Experiment, plot_spread
+from lipkern.experiments import _runner as runner
+from lipkern.experiments._experiment import Experiment, plot_spread
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ import torch
 from matplotlib.figure import Figure
 
 import lipkern
-from lipkern.experiments import step_by_step
-from lipkern.experiments.experiment import Run
-from lipkern.experiments.step_by_step import EXPERIMENTS
+from lipkern.experiments import _step_by_step as step_by_step
+from lipkern.experiments._experiment import Run
+from lipkern.experiments._step_by_step import EXPERIMENTS
 
 TINY = {"epochs": 23, "start": 10, "tau": 3, "track_every": 4, "repeats": 2, "gradient_samples": 50}
 

@@ -5,8 +5,8 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from lipkern.experiments.experiment import Run
-from lipkern.experiments.super_fast_rates import EXPERIMENTS
+from lipkern.experiments._experiment import Run
+from lipkern.experiments._super_fast_rates import EXPERIMENTS
 
 (RATES,) = EXPERIMENTS
 

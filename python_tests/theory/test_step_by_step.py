@@ -10,8 +10,7 @@ from scipy import optimize
 from torch import nn
 
 import lipkern
-from lipkern import rates
-from lipkern.theory import step_by_step as theory
+from lipkern import rates, theory
 
 PLAN = {"samples": 20, "epochs": 30}
 GAP = {"samples": 100, "input_dim": 1, "diameter": 1, "delta": 0.1}

@@ -5,8 +5,8 @@ import mpmath
 import pytest
 import torch
 
+from lipkern import theory
 from lipkern.margin import teacher_data, tent_teacher
-from lipkern.theory import super_fast_rates as theory
 
 WIDTHS = (2, 8, 1)
 GROWTH = {"separation": 1, "separation_exponent": 2}

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from lipkern import margin
-from lipkern.experiments.experiment import Experiment, Numbers, Run, Settings, plot_spread
+from lipkern.experiments._experiment import Experiment, Numbers, Run, Settings, plot_spread
 
 _FEATURES = 2
 _SEED_LIMIT = 2**31

@@ -12,7 +12,7 @@ from lipkern._base.data import Array
 from lipkern._base.errors import UnsupportedModel, positive_number
 from lipkern._ntk.dense import empirical_ntk
 from lipkern.nn import Cos, Sin
-from lipkern.theory.periodic_arguments import finite_rows, labels_like, linear_layer, sequential_modules
+from lipkern.theory._periodic_arguments import finite_rows, labels_like, linear_layer, sequential_modules
 
 _ELEMENTWISE = (Cos, Sin, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Softplus, nn.Tanh, nn.Sigmoid)
 # How far the weights move, as a share of their norm. Curvature spoils the long moves, and rounding the short.
@@ -103,7 +103,7 @@ def memorising_network(model: nn.Module, x: Array, y: Array, *, rtol: float = 1e
         y: [N] will do for one output.
         rtol: The error allowed, as a share of the largest label. Past it, `RuntimeError` is raised.
 
-    >>> from lipkern.theory.periodic_networks import coordinate_network
+    >>> from lipkern.theory import coordinate_network
     >>> x, y = torch.eye(3).double(), torch.tensor([1.0, -2.0, 3.0])
     >>> fitted = memorising_network(coordinate_network([3, 16, 1], s=5), x, y)
     >>> fitted.model(x).detach().flatten().round(decimals=4)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lipkern._base.data import Array
 from lipkern._base.errors import one_of, positive_number, whole_number
 from lipkern.nn import Cos, Sin
-from lipkern.theory.periodic_arguments import Std, checked_widths, finite_rows, layer_stds, linear_layer
+from lipkern.theory._periodic_arguments import Std, checked_widths, finite_rows, layer_stds, linear_layer
 
 # Data that the user draws from the same seed must not repeat the first layer's weights.
 _WEIGHT_STREAM = 0x6E746B

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lipkern.experiments.experiment import Numbers, Run
+from lipkern.experiments._experiment import Numbers, Run
 
 FORMAT_VERSION = 1
 _IDENTITY = ("name", "settings", "seed")  # a result from another device or release is still finished

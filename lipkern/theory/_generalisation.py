@@ -3,7 +3,7 @@
 import math
 
 from lipkern._base.errors import finite_number, one_of, positive_number, whole_number
-from lipkern.theory.planning import failure_probability
+from lipkern.theory._planning import failure_probability
 
 
 def _dyadic_distance(dimension: int, samples: int) -> float:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lipkern._base.data import Array
 from lipkern._base.errors import one_of, positive_number
-from lipkern.theory.periodic_arguments import (
+from lipkern.theory._periodic_arguments import (
     Std,
     checked_widths,
     finite_rows,
@@ -18,7 +18,7 @@ from lipkern.theory.periodic_arguments import (
     layer_stds,
     listed,
 )
-from lipkern.theory.periodic_bounds import least_gram_eigenvalue
+from lipkern.theory._periodic_bounds import least_gram_eigenvalue
 
 _SOURCES = {
     "ntk_lower": "Theorem 3.1, lower",

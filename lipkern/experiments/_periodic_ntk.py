@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from lipkern._ntk.spectrum import ntk_spectrum
-from lipkern.experiments.experiment import Experiment, Numbers, Run, Settings, plot_spread
-from lipkern.theory.periodic_arguments import Std
-from lipkern.theory.periodic_ntk import (
+from lipkern.experiments._experiment import Experiment, Numbers, Run, Settings, plot_spread
+from lipkern.theory import (
     assumed_feature_lipschitz,
     coordinate_network,
     feature_lipschitz,
     predicted_ntk_diagonal,
 )
+from lipkern.theory._periodic_arguments import Std
 
 _NAMES = {"cos": "cosine", "relu": "ReLU"}
 _COLOURS = {"cos": "C0", "relu": "C1"}

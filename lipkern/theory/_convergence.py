@@ -15,7 +15,7 @@ from lipkern._capture import guard
 from lipkern._capture.rules import refuse_random
 from lipkern._capture.subject import Subject
 from lipkern._ntk.iterative import top_eigenpairs
-from lipkern.theory.regression import real_tensor
+from lipkern.theory._regression import real_tensor
 
 _RTOL = 1e-6
 

@@ -10,7 +10,7 @@ import torch
 from lipkern._base.arithmetic import plain_values
 from lipkern._base.errors import whole_number
 from lipkern._base.extras import require
-from lipkern.margin.networks import fit_clipped_networks
+from lipkern.margin._networks import fit_clipped_networks
 
 _base: Any = require("sklearn.base", "margin")
 _multiclass = require("sklearn.utils.multiclass", "margin")

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from lipkern import rates
 from lipkern._lipschitz.domains import Box
 from lipkern._training.fit import fit
-from lipkern.experiments.experiment import Experiment, Numbers, Run, Settings, plot_spread
-from lipkern.theory.regression import forrester, franke, gaussian_mlp
+from lipkern.experiments._experiment import Experiment, Numbers, Run, Settings, plot_spread
+from lipkern.theory import forrester, franke, gaussian_mlp
 
 _TARGETS = {"forrester": (forrester, 1), "franke": (franke, 2)}
 _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}

@@ -10,12 +10,12 @@ import torch
 
 from lipkern._base import extras
 from lipkern._base.errors import whole_number
-from lipkern.experiments import periodic_ntk, results, step_by_step, super_fast_rates
-from lipkern.experiments.experiment import Experiment, Run
+from lipkern.experiments import _periodic_ntk, _results, _step_by_step, _super_fast_rates
+from lipkern.experiments._experiment import Experiment, Run
 
 _EXPERIMENTS = {
     experiment.name: experiment
-    for paper in (step_by_step, periodic_ntk, super_fast_rates)
+    for paper in (_step_by_step, _periodic_ntk, _super_fast_rates)
     for experiment in paper.EXPERIMENTS
 }
 
@@ -36,7 +36,7 @@ def _measure(experiment: Experiment, run: Run) -> dict[str, Any]:
         for card in cards:
             with torch.cuda.device(card):
                 torch.cuda.manual_seed(run.seed)
-        return results.record_of(run, experiment.measure(run), time.perf_counter() - start)
+        return _results.record_of(run, experiment.measure(run), time.perf_counter() - start)
 
 
 def reproduce(
@@ -72,10 +72,10 @@ def reproduce(
         settings = experiment.settings | (experiment.quick if quick else {})
         run = Run(name, settings, torch.device(device), int(seed), progress)
         stem = name + "-quick" * quick + (f"-seed{seed}" if seed else "")
-        files[name] = path = results.place_for(run, folder, stem)
+        files[name] = path = _results.place_for(run, folder, stem)
         if not (is_finished := path.exists()):
-            results.save(_measure(experiment, run), path)
-        record, figure = results.load(path), figures.Figure(layout="constrained")
+            _results.save(_measure(experiment, run), path)
+        record, figure = _results.load(path), figures.Figure(layout="constrained")
         experiment.draw(figure, record["settings"], record["numbers"])
         figure.savefig(path.with_suffix(".png"))
         if progress:

@@ -16,7 +16,7 @@ from lipkern._lipschitz.product import largest_slope, spectral_bounds
 from lipkern._training.groups import RateFunction, rate_at
 from lipkern._training.structure import chain_of
 from lipkern.rates import Rate
-from lipkern.theory.regression import checked_widths
+from lipkern.theory._regression import checked_widths
 
 Shape = int | Sequence[int] | None
 _ROOM_FOR_ROUNDING = 1e-5

@@ -10,7 +10,7 @@ from lipkern._base.data import Array
 from lipkern._lipschitz.domains import Box
 from lipkern._lipschitz.lower import LowerBound, lipschitz_lower
 from lipkern._ntk.spectrum import ntk_spectrum
-from lipkern.theory.periodic_arguments import (
+from lipkern.theory._periodic_arguments import (
     finite_rows,
     finite_values,
     hidden_layer,
@@ -78,7 +78,7 @@ def feature_lipschitz(
     Returns:
         `.value`, the largest spectral norm of the features' input Jacobian, and `.point`, where it is met.
 
-    >>> from lipkern.theory.periodic_networks import coordinate_network
+    >>> from lipkern.theory import coordinate_network
     >>> model = coordinate_network([2, 16, 16, 1], "sin", s=3)
     >>> slope = feature_lipschitz(model, torch.zeros(1, 2), layer=1).value
     >>> round(slope / torch.linalg.matrix_norm(model[0].weight, 2).item(), 4)
