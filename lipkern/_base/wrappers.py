@@ -1,0 +1,40 @@
+"""Torch's wrappers, which change where or how fast a model runs and not what it computes."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+_PARALLEL_FORWARDS = DistributedDataParallel.forward, DataParallel.forward
+
+
+def _is_parallel(module: nn.Module) -> bool:
+    return type(module).forward in _PARALLEL_FORWARDS and "forward" not in vars(module)
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside any compiled or data-parallel wrappers."""
+    while _is_parallel(model) or type(model).__name__ == "OptimizedModule":  # its class is slow to import
+        (model,) = model.children()
+    return model
+
+
+@contextlib.contextmanager
+def without_replicas(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Data-parallel wrappers just call their module. Their own `forward` would wait for the other ranks."""
+    wrappers = [*filter(_is_parallel, modules)]
+    try:
+        for wrapper in wrappers:
+            vars(wrapper)["forward"] = wrapper.module
+        yield
+    finally:
+        for wrapper in wrappers:
+            vars(wrapper).pop("forward", None)
+
+
+def replica_group(modules: Iterable[nn.Module]) -> Any:
+    """The process group over which `DistributedDataParallel` keeps copies of the model, or None."""
+    groups = (module.process_group for module in modules if isinstance(module, DistributedDataParallel))
+    return next((group for group in groups if group.size() > 1), None)
