@@ -3,6 +3,7 @@ project(lipkern LANGUAGES CXX)
 
 set(LIPKERN_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for wherever nvcc is found")
 option(LIPKERN_EMULATOR "Build only the tests' module, which runs the CUDA sources on the CPU" OFF)
+option(LIPKERN_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -10,19 +11,27 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 include_directories(csrc)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+if(LIPKERN_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  add_compile_options(-g1 ${sanitizers})
+  add_link_options(${sanitizers})
+endif()
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
+find_package(Threads REQUIRED)
 
 file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu)
 
 function(add_bindings module cuda_build)
-  pybind11_add_module(${module} NO_EXTRAS csrc/bindings.cpp csrc/cpu/host.cpp)
+  pybind11_add_module(${module} NO_EXTRAS csrc/bindings.cpp csrc/cpu/host.cpp csrc/cpu/threads.cpp)
   # The bindings do no arithmetic, and optimising them fully doubles the time of a build.
-  set_property(SOURCE csrc/bindings.cpp PROPERTY COMPILE_OPTIONS -O1)
+  set_property(SOURCE csrc/bindings.cpp PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
   set_property(SOURCE csrc/bindings.cpp PROPERTY COMPILE_DEFINITIONS
     LIPKERN_MODULE=${module} LIPKERN_SOURCE_HASH="${source_hash}" LIPKERN_CUDA_BUILD="${cuda_build}"
     LIPKERN_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}" ${ARGN})
+  # No OpenMP is linked: the kernels join the pool of the runtime that torch has loaded.
+  target_link_libraries(${module} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 endfunction()
 
 if(LIPKERN_EMULATOR)
@@ -48,16 +57,21 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND backends LIPKERN_X86)
 endif()
 
+# Newer cards compile the PTX for 9.0 when they first load it. The check below reads the environment
+# too, so it passes over an nvcc that is too old for these.
+if("$ENV{CUDAARCHS}" STREQUAL "")
+  set(ENV{CUDAARCHS} "80-real;90")
+endif()
+string(TOUPPER "${LIPKERN_CUDA}" LIPKERN_CUDA)
 if(LIPKERN_CUDA STREQUAL "AUTO")
   include(CheckLanguage)
   check_language(CUDA)
   set(LIPKERN_CUDA ${CMAKE_CUDA_COMPILER})
+  if(NOT LIPKERN_CUDA)
+    message(STATUS "No nvcc here compiles for $ENV{CUDAARCHS}, so only the CPU kernels are built")
+  endif()
 endif()
 if(LIPKERN_CUDA)
-  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    # Newer cards compile the PTX for 9.0 when they first load it.
-    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
-  endif()
   set(CMAKE_CUDA_STANDARD 17)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
@@ -85,14 +99,4 @@ string(SHA256 source_hash ${digests})
 
 add_bindings(_native "${cuda_build}" ${backends})
 target_link_libraries(_native PRIVATE ${kernels})
-# On Linux torch has loaded libgomp by now, so the two share one pool. Elsewhere a second one clashes.
-if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  find_package(OpenMP COMPONENTS CXX)
-endif()
-if(OpenMP_CXX_FOUND)
-  target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
-else()
-  find_package(Threads REQUIRED)
-  target_link_libraries(_native PRIVATE Threads::Threads)
-endif()
 install(TARGETS _native DESTINATION lipkern)

@@ -1,17 +1,9 @@
 #include "cpu/host.h"
 
-#include <algorithm>
-#include <atomic>
 #include <cstdlib>
 #include <new>
 #include <utility>
 
-#ifdef _OPENMP
-#include <omp.h>
-#else
-#include <future>
-#include <vector>
-#endif
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
@@ -19,31 +11,6 @@
 namespace lipkern {
 
 constexpr int64_t kLine = 64, kPage = 4096, kHugePage = 2 << 20;
-
-#ifdef _OPENMP
-const char* const kThreadPool = "OpenMP";
-#else
-const char* const kThreadPool = "std::thread";
-#endif
-
-void run_tasks(int workers, int64_t tasks, void (*body)(const void*, int64_t, int), const void* closure) {
-  std::atomic<int64_t> next{0};
-  const auto work = [&](int worker) {
-    for (int64_t task; (task = next.fetch_add(1, std::memory_order_relaxed)) < tasks;)
-      body(closure, task, worker);
-  };
-  // A forked child has lost OpenMP's threads, so one worker must not touch the pool.
-  if (workers <= 1 || tasks <= 1) return work(0);
-#ifdef _OPENMP
-#pragma omp parallel num_threads(workers)
-  work(omp_get_thread_num());
-#else
-  std::vector<std::future<void> > others;
-  for (int worker = 1; worker < workers; ++worker)
-    others.push_back(std::async(std::launch::async, work, worker));
-  work(0);
-#endif
-}
 
 void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
 #ifdef __linux__
