@@ -1,11 +1,13 @@
 """Per-sample gradient norms, the empirical NTK and Lipschitz bounds for unchanged PyTorch modules."""
 
-import pkgutil
+import importlib as _importlib
+import pkgutil as _pkgutil
+import typing as _typing
 
 # In a checkout this folder hides the installed one, which holds the native module.
-__path__ = pkgutil.extend_path(__path__, __name__)
+__path__ = _pkgutil.extend_path(__path__, __name__)
 
-from lipkern import experiments, margin, nn, rates, reference, theory
+from lipkern import nn, rates, results
 from lipkern._base.errors import UnsupportedModel
 from lipkern._diagnostics import explain, show_config
 from lipkern._gradients.clipping import clipped_grads
@@ -21,6 +23,9 @@ from lipkern._ntk.spectrum import ntk_spectrum
 from lipkern._training.fit import fit
 from lipkern._training.optimizer import LipschitzGD
 from lipkern._training.structure import project_
+
+if _typing.TYPE_CHECKING:
+    from lipkern import experiments, margin, reference, theory
 
 __all__ = [
     "Ball",
@@ -46,6 +51,17 @@ __all__ = [
     "project_",
     "rates",
     "reference",
+    "results",
     "show_config",
     "theory",
 ]
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name in __all__:  # a module that most programs never need
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -10,23 +10,22 @@ import lipkern
 from lipkern import _demo as demo
 from lipkern import experiments
 from lipkern._base.extras import MissingExtra
+from lipkern._base.values import checked_device, devices
 
-
-def _devices() -> list[torch.device]:
-    return [torch.device("cpu"), *(torch.device("cuda", index) for index in range(torch.cuda.device_count()))]
+__all__ = ["main"]
 
 
 def _device(name: str) -> torch.device:
-    known = {str(device): device for device in _devices()}
-    if (device := known.get("cuda:0" if name == "cuda" else name)) is None:
-        raise argparse.ArgumentTypeError(f"{name!r} is not among this machine's devices: {', '.join(known)}")
-    return device
+    try:
+        return checked_device(name)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _doctor(_: argparse.Namespace) -> None:
     lipkern.show_config()
     print()
-    for device in _devices():
+    for device in devices():
         for dtype in (torch.float32, torch.float64):
             model = nn.Sequential(nn.Linear(2, 16), nn.Tanh(), nn.Linear(16, 2)).to(device, dtype)
             x = torch.randn(20, 2)
@@ -81,6 +80,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         options.run(options)
     except MissingExtra as error:
         raise SystemExit(str(error)) from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
 
 
 if __name__ == "__main__":

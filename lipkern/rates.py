@@ -8,11 +8,11 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from lipkern._base.errors import finite_number, positive_number
+from lipkern._base.errors import non_negative_number, positive_number
+from lipkern._base.values import real_tensor
 
 __all__ = ["Constant", "Exponential", "Hybrid", "Logarithmic", "Polynomial", "Rate"]
 
@@ -40,7 +40,8 @@ class Rate:
 
 
 def _evaluate(function: Callable[[Tensor], Tensor], t: Any) -> Any:
-    time = t.double() if isinstance(t, Tensor) else torch.from_numpy(np.array(t, dtype=np.float64))
+    checked = real_tensor("t", t)
+    time = (t if isinstance(t, Tensor) else checked).double()  # a tensor keeps its graph
     if not (time >= 0).all():
         raise ValueError(f"t must be at least 0, got {time.min().item()}")
     value = function(time)
@@ -124,9 +125,7 @@ class Hybrid(_Decaying):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "tau", finite_number("tau", self.tau))
-        if self.tau < 0:
-            raise ValueError(f"tau must be at least 0, got {self.tau}")
+        object.__setattr__(self, "tau", non_negative_number("tau", self.tau))
 
     def _g(self, t: Tensor) -> Tensor:
         return torch.exp(-self.r * (t - self.tau).clamp(min=0))

@@ -60,6 +60,12 @@ def _refuse_random(session: guard.Session, batch: Batch, output: Selector | None
     rules.refuse_random(lambda: _outputs(session, batch.sample(0)[0], output), batch.device)
 
 
+def _require_room_for(rows: int, batch: Batch, subject: Subject) -> None:
+    memory.require_room(
+        "the norms", (rows, batch.size), subject.result_dtype, subject.device, "Pass fewer samples."
+    )
+
+
 def parameter_grad_norms(
     model: nn.Module,
     x: Any,
@@ -79,6 +85,7 @@ def parameter_grad_norms(
     names, batch = subject.trainable(parameters), subject.batch(x, y)
     checked_chunk_size(chunk_size)
     rules.check_loss(loss, y)
+    _require_room_for(len(names), batch, subject)
     with guard.session(subject) as session:
         norms = torch.empty(len(names), batch.size, dtype=subject.result_dtype, device=subject.device)
         for i in range(batch.size):
@@ -105,13 +112,8 @@ def grad_norms(
     >>> grad_norms(nn.Linear(2, 1, bias=False), torch.tensor([[3.0, 4.0]]))
     tensor([5.])
     """
-    each = torch.stack(
-        [
-            *parameter_grad_norms(
-                model, x, y, loss, dtype=dtype, parameters=parameters, chunk_size=chunk_size
-            ).values()
-        ]
-    )
+    norms = parameter_grad_norms(model, x, y, loss, dtype=dtype, parameters=parameters, chunk_size=chunk_size)
+    each = torch.stack([*norms.values()])
     return each.double().norm(dim=0).to(each.dtype)
 
 
@@ -160,11 +162,8 @@ def empirical_ntk(
         outputs = len(_outputs(session, left.sample(0)[0], output))
         shape = form_shape(form, left.size, right.size, outputs)
         target = None if out is None else checked_out(out, shape, subject, (x1, x2))
-        held = (
-            2 * max(left.size, right.size),
-            outputs,
-            sum(subject.parameters[name].numel() for name in names),
-        )
+        size = sum(subject.parameters[name].numel() for name in names)
+        held = 2 * max(left.size, right.size), outputs, size
         for what, needed in (("the kernel", shape), ("the reference's Jacobian", held)):
             memory.require_room(what, needed, subject.result_dtype, subject.device, "Pass fewer samples.")
         one = other = _parameter_jacobians(session, left, names, output)
@@ -203,6 +202,7 @@ def jacobian_norms(
     checked_chunk_size(chunk_size)
     batch = subject.batch(x)
     require_differentiable(batch)
+    _require_room_for(1, batch, subject)
     with guard.session(subject) as session:
         _refuse_random(session, batch, output)
         norms = torch.empty(batch.size, dtype=subject.result_dtype, device=subject.device)

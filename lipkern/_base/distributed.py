@@ -11,7 +11,6 @@ from torch import Tensor
 
 from lipkern._base.data import Batch, arrays_in, map_arrays
 from lipkern._base.errors import UnsupportedModel
-from lipkern._capture.subject import Subject
 
 _PASSED_ON = (UnsupportedModel, ValueError, TypeError)
 
@@ -26,7 +25,8 @@ class Team:
             )
         self.group = group
         self.rank, self.size = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
-        on_cards = group is not None and dist.get_backend(group) == "nccl"
+        # A group has a back end for each kind of device that it serves, as in "cpu:gloo,cuda:nccl".
+        on_cards = group is not None and "cpu:" not in dist.get_backend_config(group)
         self._device = torch.device("cuda", torch.cuda.current_device()) if on_cards else torch.device("cpu")
 
     def total(self, tensor: Tensor) -> Tensor:
@@ -100,13 +100,13 @@ class Team:
                 raise ValueError(f"{name} must be the same on every rank, got {', '.join(map(str, values))}")
         raise ValueError("every rank must make the same call, got different ones")
 
-    def describe(self, subject: Subject) -> dict[str, Any]:
+    def describe(self, parameters: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Any]:
         """Facts for `together` by which ranks notice that their models differ."""
         if self.size == 1:
             return {}
         # Integer sums, unlike those of floats, do not depend on the order.
-        sums = [p.detach().float().view(torch.int32).sum().item() for p in subject.parameters.values()]
+        sums = [p.detach().float().view(torch.int32).sum().item() for p in parameters.values()]
         return {
-            "the dtype": subject.dtype,
+            "the dtype": dtype,
             "the checksum of the model's weights": zlib.crc32(repr(sums).encode()),
         }

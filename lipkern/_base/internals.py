@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as _module
+from torch.utils._python_dispatch import TorchDispatchMode
 
+DispatchMode = TorchDispatchMode
 BatchNorm = nn.modules.batchnorm._BatchNorm
 # One call for a list of tensors.
 each_addcmul: Any = torch._foreach_addcmul

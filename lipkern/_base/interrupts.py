@@ -1,12 +1,18 @@
-"""Keeps Ctrl-C from cutting a change to a model, or to torch's own state, in half."""
+"""Ctrl-C: it should act soon, and never cut a change to a model, or to torch's own state, in half."""
 
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
 
+import torch
+
+Value = TypeVar("Value")
 _PATIENCE = 0.2  # seconds
+_LONG_FLOPS = 5e9
+_CPU = torch.device("cpu")
 
 
 @contextlib.contextmanager
@@ -46,3 +52,30 @@ def deferred(*, briefly: bool = False) -> Iterator[None]:
         signal.signal(signal.SIGINT, before)
         if is_held:
             signal.raise_signal(signal.SIGINT)
+
+
+def awaited(function: Callable[[], Value], flops: float, device: torch.device = _CPU) -> Value:
+    """The result of a function with no side effects, such as a LAPACK call, that Ctrl-C cannot reach.
+
+    A long one runs in a thread of its own, and after an interrupt runs out there unheeded.
+    """
+    if (
+        flops < _LONG_FLOPS
+        or device.type != "cpu"
+        or threading.current_thread() is not threading.main_thread()
+    ):
+        return function()
+    outcome: Future[Value] = Future()
+    is_inference, has_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+
+    def run() -> None:
+        try:
+            with torch.inference_mode(is_inference), torch.set_grad_enabled(has_grad):
+                outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="lipkern", daemon=True).start()  # a pool would hold up the exit
+    while not wait([outcome], _PATIENCE).done:  # the signal may go to another thread, and not end a wait
+        pass
+    return outcome.result()

@@ -11,7 +11,8 @@ _PARALLEL_FORWARDS = DistributedDataParallel.forward, DataParallel.forward
 
 
 def _is_parallel(module: nn.Module) -> bool:
-    return type(module).forward in _PARALLEL_FORWARDS and "forward" not in vars(module)
+    is_wrapper = isinstance(module, DistributedDataParallel | DataParallel)
+    return is_wrapper and type(module).forward in _PARALLEL_FORWARDS and "forward" not in vars(module)
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

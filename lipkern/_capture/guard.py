@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lipkern._base import arithmetic, internals
+from lipkern._base import arithmetic, internals, interrupts, wrappers
 from lipkern._base.data import map_arrays
 from lipkern._base.errors import UnsupportedModel
 from lipkern._capture.subject import Subject
@@ -23,6 +23,7 @@ _REENTRANT_WARNING = "None of the inputs have requires_grad=True"
 @contextlib.contextmanager
 def with_autograd(device: torch.device) -> Iterator[None]:
     with (
+        interrupts.deferred(briefly=True),  # torch's modes stay on if their exit is interrupted
         arithmetic.LOCK,
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -65,7 +66,7 @@ class Attributes:
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Eval mode for a while, without the side effects that a model's own `train` may have."""
-    with arithmetic.LOCK, contextlib.ExitStack() as restore:
+    with interrupts.deferred(briefly=True), arithmetic.LOCK, contextlib.ExitStack() as restore:
         for module in model.modules():
             restore.callback(setattr, module, "training", module.training)
             module.training = False
@@ -127,8 +128,9 @@ def _copy(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 def frozen(subject: Subject) -> Subject:
     """The subject with a snapshot, which its sessions put in place of whatever the model then holds."""
     result = copy.copy(subject)
-    tensors = [*subject.parameters.values(), *subject.model.buffers()]
-    result.snapshot = Attributes(subject.modules), {id(tensor): _copy(tensor) for tensor in tensors}
+    with arithmetic.LOCK:  # another thread's session would show its stand-ins
+        tensors = [*subject.parameters.values(), *subject.model.buffers()]
+        result.snapshot = Attributes(subject.modules), {id(tensor): _copy(tensor) for tensor in tensors}
     return result
 
 
@@ -216,6 +218,8 @@ def session(subject: Subject, *, saves_parameters: bool = True) -> Iterator[Sess
         if saves_parameters:
             stack.callback(_Values(list(subject.parameters.values())).restore)
         stack.callback(Attributes(subject.modules).restore)
-        opened = Session(subject, _bind_stand_ins(subject))
+        stand_ins = _bind_stand_ins(subject)
+        stack.enter_context(wrappers.without_replicas(subject.modules))
+        opened = Session(subject, stand_ins)
         stack.callback(opened.reset)
         yield opened

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lipkern._base import internals
+from lipkern._base import internals, wrappers
 from lipkern._base.data import Batch, arrays_in, call_model
 from lipkern._capture import guard, rules
 from lipkern._capture.subject import Subject
@@ -76,9 +76,9 @@ class Recorder(torch.overrides.TorchFunctionMode, Generic[Value]):
         return entry[0]
 
     def _run(self, batch: Batch, start: Callable[[Tensor], Value], output: rules.Selector | None) -> Any:
-        attributes = guard.Attributes(self.subject.modules)
         self._known, self._made, self._strangers, self._declined = {}, {}, [], None
-        with guard.with_autograd(self.subject.device):
+        with guard.with_autograd(self.subject.device), wrappers.without_replicas(self.subject.modules):
+            attributes = guard.Attributes(self.subject.modules)
             x, _ = Batch(batch.x, None, batch.device, self._dtype).sample(0)
             (tensor,) = arrays_in(x)
             # Adding a leaf gives every step a graph node, by which a changed backward pass shows.

@@ -6,6 +6,7 @@ import functools
 import operator
 import pickle
 import random
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,11 +15,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lipkern._base import internals
 from lipkern._base.data import arrays_in
 from lipkern._base.errors import UnsupportedModel, optional_callable
 
 LossFunction = Callable[[Any, Any], Tensor]
 Selector = Callable[[Any], Tensor]
+_TRIALS_BESIDE_THREADS = 20
 _TWISTER_BYTES = 625 * 4  # the key and the position in it
 
 
@@ -113,6 +116,27 @@ def host_random_state() -> tuple[Any, ...]:
     return random.getstate(), pickle.dumps(generator.state)
 
 
+class _DrawWatcher(internals.DispatchMode):
+    """Sees the random operations of this thread alone."""
+
+    has_drawn = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.has_drawn |= torch.Tag.nondeterministic_seeded in func.tags
+        return func(*args, **(kwargs or {}))
+
+
+def _draws_itself(evaluate: Callable[[], Tensor]) -> bool:
+    """The generators have moved, but other threads share them."""
+    for _ in range(_TRIALS_BESIDE_THREADS):
+        before = host_random_state()
+        with _DrawWatcher() as watcher:
+            evaluate()
+        if watcher.has_drawn or host_random_state() == before:
+            return watcher.has_drawn
+    return True
+
+
 def refuse_random(evaluate: Callable[[], Tensor], device: torch.device) -> None:
     def state() -> tuple[Any, ...]:
         generators = [
@@ -129,9 +153,8 @@ def refuse_random(evaluate: Callable[[], Tensor], device: torch.device) -> None:
     values, drew = zip(*(trial() for _ in range(3)))
     noise = 1e3 * torch.finfo(values[0].dtype).eps if device.type != "cpu" else 0  # atomic sums
     limit = noise * float(values[0].nan_to_num().abs().max())
-    if all(drew) or not all(
-        torch.allclose(values[0], value, 0, limit, equal_nan=True) for value in values[1:]
-    ):
+    draws = all(drew) and (threading.active_count() == 1 or _draws_itself(evaluate))
+    if draws or not all(torch.allclose(values[0], value, 0, limit, equal_nan=True) for value in values[1:]):
         raise UnsupportedModel(
             "the model is random (dropout in training mode, say), so it is not one function. "
             "Call model.eval() first."

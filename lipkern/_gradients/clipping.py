@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from lipkern import _paths as paths
 from lipkern._base import arithmetic, memory
 from lipkern._base.data import checked_chunk_size
-from lipkern._base.errors import one_of, optional_callable, positive_number
+from lipkern._base.errors import is_infinity, one_of, optional_callable, positive_number
+from lipkern._base.result import Result
+from lipkern._base.values import real_tensor
 from lipkern._capture import rules
 from lipkern._capture.subject import Subject
 from lipkern._kernels.layers import lengths
@@ -20,9 +22,13 @@ from lipkern._paths.path import Piece, Visitor
 _CHUNKS_HELD = 32  # of gradients kept while `weight` waits for all the norms; past that they are made again
 
 
-@dataclasses.dataclass(frozen=True)
-class ClippedGrads:
-    """`grads` holds each parameter's sum over the samples. `norms`, before clipping, and `losses` are [N]."""
+@dataclasses.dataclass(frozen=True, repr=False)
+class ClippedGrads(Result):
+    """`grads` holds each parameter's sum over the samples. `norms`, before clipping, and `losses` are [N].
+
+    >>> clipped_grads(nn.Linear(2, 1, bias=False), torch.tensor([[3.0, 4.0]]), max_norm=1).numpy().norms
+    array([5.], dtype=float32)
+    """
 
     grads: dict[str, Tensor]
     norms: Tensor
@@ -30,7 +36,7 @@ class ClippedGrads:
 
 
 def _limit(name: str, value: Any) -> float:
-    return math.inf if isinstance(value, float) and value == math.inf else positive_number(name, value)
+    return math.inf if is_infinity(value) else positive_number(name, value)
 
 
 def _limits(max_norm: Any, names: list[str]) -> list[float]:
@@ -45,7 +51,7 @@ def _limits(max_norm: Any, names: list[str]) -> list[float]:
 
 
 def _factors_from(weight: Callable[[Tensor], Any], norms: Tensor) -> Tensor:
-    factors = torch.as_tensor(weight(norms.clone())).detach().to(norms)
+    factors = real_tensor("the result of weight", weight(norms.clone())).to(norms)
     if factors.shape != norms.shape:
         raise ValueError(
             f"weight must return one factor for each of {len(norms)} samples, "
@@ -88,6 +94,8 @@ def clipped_grads(
         raise ValueError(
             f"exactly one of max_norm and weight must be given, got {'neither' if weight is None else 'both'}"
         )
+    remedy = "Pass fewer samples at a time."
+    memory.require_room("the norms and losses", (2, batch.size), subject.result_dtype, subject.device, remedy)
     norms, losses = torch.empty(2, batch.size, dtype=subject.result_dtype, device=subject.device)
     limits = norms.new_tensor([] if weight else _limits(max_norm, names))[:, None]
     path, grads = paths.choose(subject, batch), dict[str, Tensor]()
@@ -108,31 +116,28 @@ def clipped_grads(
 
     def clip(places: Tensor, piece: Piece) -> None:
         measure(places, piece)
-        add(
-            places,
-            piece,
-            (limits / (piece.norms if isinstance(max_norm, Mapping) else norms[places])).clamp(max=1),
-        )
+        sizes = piece.norms if isinstance(max_norm, Mapping) else norms[places]
+        add(places, piece, (limits / sizes).clamp(max=1))
 
     if weight is None:
         sweep(clip)
     else:
         held: list[tuple[Tensor, Piece]] = []
-        room, replay = (
-            [_CHUNKS_HELD * memory.samples_per_chunk(1, subject.device)],
-            rules.random_replay(subject.device),
-        )
+        room = _CHUNKS_HELD * memory.samples_per_chunk(1, subject.device)
+        replay = rules.random_replay(subject.device)
 
         def hold(places: Tensor, piece: Piece) -> None:
+            nonlocal room
             measure(places, piece)
-            room[0] -= piece.bytes
-            held.append((places, piece)) if room[0] >= 0 else held.clear()
+            held.append((places, piece))
+            if (room := room - piece.bytes) < 0:
+                held.clear()
 
         sweep(hold)
         factors = _factors_from(weight, norms)
         for places, piece in held:
             add(places, piece, factors[places][None])
-        if room[0] < 0:
+        if room < 0:
             with replay():  # the same dropout masks again
                 sweep(lambda places, piece: add(places, piece, factors[places][None]))
     zeros = {name: norms.new_zeros(subject.parameters[name].shape) for name in names if name not in grads}

@@ -44,13 +44,10 @@ def climb(exact: Path, region: Region, starts: Tensor, p: float, steps: int, dea
         ahead, behind = exact.input_gradients(both, _aligned(ahead - behind, dual).repeat(2, 1)).chunk(2)
         pulled = _aligned((ahead + behind).nan_to_num(0) * (widths > 0), p)
         v = pulled.where(pulled.any(1, keepdim=True), v)
-        points = region.nearest(
-            (here + share * region.stride((ahead - behind).nan_to_num(0))).view(points.shape)
-        )
+        stride = region.stride((ahead - behind).nan_to_num(0))
+        points = region.nearest((here + share * stride).view(points.shape))
         norms = exact.input_norms(batch_of(points), p, region.free)[0]
         is_better = norms > records
-        best, records = (
-            points.where(is_better.view(-1, *[1] * len(region.shape)), best),
-            norms.where(is_better, records),
-        )
+        best = points.where(is_better.view(-1, *[1] * len(region.shape)), best)
+        records = norms.where(is_better, records)
     return best

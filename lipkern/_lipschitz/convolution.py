@@ -1,5 +1,6 @@
 """A bound on a convolution's spectral norm, for every input size and any zero padding."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lipkern._base import memory
+from lipkern._base.interrupts import awaited
 
 _POINTS_PER_DEGREE = 8
 
@@ -18,6 +20,17 @@ def _stride_one(kernel: Tensor, strides: Sequence[int]) -> Tensor:
         taps = F.pad(kernel.movedim(axis, -1), (0, -kernel.shape[axis] % stride)).unflatten(-1, (-1, stride))
         kernel = taps.movedim(-1, 2).flatten(1, 2).movedim(-1, axis)
     return kernel
+
+
+def _largest_square(matrices: Tensor, record: float) -> float:
+    """The largest squared spectral norm of these matrices, or the `record` if that is more."""
+    wide = matrices if matrices.shape[1] <= matrices.shape[2] else matrices.mT
+    grams = wide @ wide.mH
+    # Showing that no matrix beats the record is several times cheaper than its eigenvalues.
+    gaps = record * torch.eye(grams.shape[1], dtype=torch.float64) - grams
+    if not (beats := torch.linalg.cholesky_ex(gaps).info != 0).any():
+        return record
+    return max(record, torch.linalg.eigvalsh(grams[beats])[:, -1].max().item())
 
 
 def spectral_bound(kernel: Tensor, strides: Sequence[int], dilations: Sequence[int], groups: int) -> float:
@@ -34,24 +47,15 @@ def spectral_bound(kernel: Tensor, strides: Sequence[int], dilations: Sequence[i
     axes = [2 * math.pi * torch.arange(count, dtype=torch.float64) / count for count in points]
     axes[0] = axes[0][: points[0] // 2 + 1]  # opposite frequencies give conjugate matrices
     frequencies = torch.cartesian_prod(*axes).view(-1, len(sizes))
-    places = torch.cartesian_prod(*(torch.arange(size, dtype=torch.float64) for size in sizes)).view(
-        -1, len(sizes)
-    )
+    offsets = [torch.arange(size, dtype=torch.float64) for size in sizes]
+    places = torch.cartesian_prod(*offsets).view(-1, len(sizes))
     taps = (kernel / unit).flatten(2).permute(2, 0, 1).flatten(1)
     largest = 0.0
     for some in frequencies.split(memory.samples_per_chunk(64 * taps.shape[1], kernel.device)):
         angles = some @ places.T
-        matrices = torch.complex(angles.cos() @ taps, angles.sin() @ taps).view(
-            -1, len(kernel) // groups, kernel.shape[1]
-        )
-        matrices = matrices if matrices.shape[1] <= matrices.shape[2] else matrices.mT
-        grams = matrices @ matrices.mH
-        # Showing that no matrix beats the record is several times cheaper than its eigenvalues.
-        beats = (
-            torch.linalg.cholesky_ex(largest * torch.eye(grams.shape[1], dtype=torch.float64) - grams).info
-            != 0
-        )
-        if beats.any():
-            largest = max(largest, torch.linalg.eigvalsh(grams[beats])[:, -1].max().item())
+        transforms = torch.complex(angles.cos() @ taps, angles.sin() @ taps)
+        matrices = transforms.view(-1, len(kernel) // groups, kernel.shape[1])
+        flops = 30 * matrices.numel() * min(matrices.shape[1:])
+        largest = awaited(functools.partial(_largest_square, matrices, largest), flops)
     between = math.prod(math.cos(math.pi * (size - 1) / (2 * count)) for size, count in zip(sizes, points))
     return unit * math.sqrt(largest) / between

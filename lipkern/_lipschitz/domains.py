@@ -9,35 +9,41 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lipkern._base.data import as_tensor
-from lipkern._base.errors import finite_number, one_of, whole_number
+from lipkern._base import arithmetic, memory
+from lipkern._base.errors import listed, non_negative_number, one_of, whole_number
+from lipkern._base.values import finite_tensor
 from lipkern._capture.subject import Subject
 
+_MOST_AXES, _SAMPLE_COPIES = 16, 8
 _BLOCK_ELEMENTS = 1 << 20  # points are drawn in fixed blocks, so that no chunk size changes them
 
 
 def _coordinates(name: str, value: Any) -> Tensor:
-    try:
-        tensor = as_tensor(value if isinstance(value, Tensor) else np.asarray(value))
-    except (TypeError, ValueError):
-        raise TypeError(f"{name} must be a number or an array of numbers, got {value!r}") from None
-    tensor = tensor.to("cpu", torch.float64, copy=True)
-    if not tensor.isfinite().all():
-        raise ValueError(f"{name} must be finite, got {tensor[~tensor.isfinite()][0].item()}")
-    return tensor
+    return finite_tensor(name, value).to("cpu", torch.float64, copy=True)
 
 
 def checked_shape(name: str, shape: int | Sequence[int]) -> tuple[int, ...]:
-    return tuple(whole_number(name, size, 1) for size in (shape if isinstance(shape, Sequence) else [shape]))
+    listing = listed(name, shape, "sizes", _MOST_AXES) if isinstance(shape, Sequence) else [shape]
+    sizes = tuple(whole_number(name, size, 1) for size in listing)
+    held, remedy = (_SAMPLE_COPIES, *sizes), f"Pass a smaller {name}."
+    memory.require_room("work on a sample", held, torch.float64, torch.device("cpu"), remedy)
+    return sizes
 
 
 def first_layer_shape(model: nn.Module, remedy: str) -> tuple[int, ...]:
-    first = next((module for module in model.modules() if list(module.parameters(recurse=False))), None)
+    with arithmetic.LOCK:
+        first = next((module for module in model.modules() if list(module.parameters(recurse=False))), None)
     if not isinstance(first, nn.Linear):
         raise ValueError(
             f"the shape of a sample is unknown, as the model does not start with a linear layer. {remedy}"
         )
     return (first.in_features,)
+
+
+def sample_shape(model: nn.Module, input_shape: int | Sequence[int] | None) -> tuple[int, ...]:
+    if input_shape is None:
+        return first_layer_shape(model, "Pass input_shape.")
+    return checked_shape("input_shape", input_shape)
 
 
 class Box:
@@ -87,9 +93,8 @@ class Ball:
 
     def __init__(self, center: Any, radius: float, p: float = 2) -> None:
         one_of("p", p, (1, 2, math.inf))
-        self.center, self.radius, self.p = _coordinates("center", center), finite_number("radius", radius), p
-        if self.radius < 0:
-            raise ValueError(f"radius must be at least 0, got {self.radius}")
+        self.center, self.p = _coordinates("center", center), p
+        self.radius = non_negative_number("radius", radius)
         if not self.center.numel():
             raise ValueError(
                 f"center must have at least one coordinate, got shape {tuple(self.center.shape)}"

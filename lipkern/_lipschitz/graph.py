@@ -15,20 +15,14 @@ from lipkern._capture import guard
 from lipkern._capture.recorder import Declined, Recorder, call_name
 from lipkern._capture.rules import Selector, selected_output
 from lipkern._capture.subject import Subject
-from lipkern._lipschitz import layers  # noqa: F401 (importing registers its rules)
+from lipkern._lipschitz import layers, operations  # noqa: F401 (importing registers their rules)
+from lipkern._lipschitz.calls import RULES, Call, Seen
 from lipkern._lipschitz.nodes import Node
-from lipkern._lipschitz.operations import RULES, Call, Seen
 
 # These read a tensor's layout or kind, and none of its values.
 _VALUE_FREE = {
-    *(
-        Tensor.new_zeros,
-        Tensor.new_ones,
-        Tensor.new_full,
-        Tensor.new_tensor,
-        torch.zeros_like,
-        torch.ones_like,
-    ),
+    *(Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, Tensor.new_tensor),
+    *(torch.zeros_like, torch.ones_like),
     *(Tensor.is_contiguous, Tensor.stride, Tensor.requires_grad.__get__),  # type: ignore[attr-defined]
 }
 
@@ -66,12 +60,10 @@ class _GraphRecorder(Recorder[Node]):
         result = func(*args, **kwargs)
         if not all(tensor.is_floating_point() and tensor.numel() for tensor in arrays_in(result)):
             raise Declined(f"{name} gives an empty tensor, or one of integers")
-        found = RULES[func](
-            Call(func, own_args, own_kwargs, result, self._parameter_of), *own_args, **own_kwargs
-        )
-        for tensor, node in zip(
-            arrays_in(result), found if isinstance(found, list) else [found], strict=True
-        ):
+        call = Call(func, own_args, own_kwargs, result, self._parameter_of)
+        found = RULES[func](call, *own_args, **own_kwargs)
+        nodes = found if isinstance(found, list) else [found]
+        for tensor, node in zip(arrays_in(result), nodes, strict=True):
             self.remember(tensor, node)
         return result
 

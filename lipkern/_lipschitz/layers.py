@@ -1,4 +1,4 @@
-"""The rules of `operations` for the calls that have weights."""
+"""The rules for the torch calls with weights that an upper bound can pass through."""
 
 import dataclasses
 from typing import Any
@@ -9,8 +9,9 @@ from torch import Tensor
 
 from lipkern._capture.recorder import Declined, per_axis, spellings
 from lipkern._lipschitz import convolution, nodes
+from lipkern._lipschitz.calls import Call, Seen, rule
 from lipkern._lipschitz.nodes import Node
-from lipkern._lipschitz.operations import Call, Seen, affine, positive_gain, rule
+from lipkern._lipschitz.operations import affine, positive_gain
 
 
 def _times_matrix(call: Call, seen: Seen, held: Any, *, transposed: bool, bias: Any = None) -> Node:
@@ -64,11 +65,9 @@ def _convolution(
         bound = convolution.spectral_bound(kernel, strides, dilations, options["groups"])
         if not is_circulant:
             return bound
-        whole = (
-            bound
-            if set(strides) == {1}
-            else convolution.spectral_bound(kernel, [1] * axes, dilations, options["groups"])
-        )
+        whole = bound
+        if set(strides) != {1}:
+            whole = convolution.spectral_bound(kernel, [1] * axes, dilations, options["groups"])
         return min(bound, whole / source.constant(p, [1.0]))
 
     axis = 1 if len(shape) == kernel.ndim and not transposed else None
@@ -102,13 +101,8 @@ def _conv_transpose(
     groups: int = 1,
     dilation: Any = 1,
 ) -> Node:
-    options = {
-        "stride": stride,
-        "padding": padding,
-        "output_padding": output_padding,
-        "dilation": dilation,
-        "groups": groups,
-    }
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    options["output_padding"] = output_padding
     return _convolution(call, call.varying(input), weight, bias, options, transposed=True)
 
 

@@ -13,7 +13,8 @@ from lipkern import _paths as paths
 from lipkern._base import arithmetic
 from lipkern._base.data import Batch, checked_chunk_size
 from lipkern._base.distributed import Team
-from lipkern._base.errors import UnsupportedModel, whole_number
+from lipkern._base.errors import MOST_SAMPLES, MOST_STEPS, UnsupportedModel, checked_seed, whole_number
+from lipkern._base.result import Result
 from lipkern._capture.rules import Selector
 from lipkern._capture.subject import Subject
 from lipkern._lipschitz import ascent, witness
@@ -23,11 +24,18 @@ from lipkern._paths import Path
 
 _SAMPLES, _ASCENT_STEPS, _STARTS = 6000, 60, 8
 _LONGEST_TIMED_CHUNK = 512
+LEAST_SEED = -(2**63)
 
 
-@dataclasses.dataclass(frozen=True)
-class LowerBound:
-    """`value` is the norm of the Jacobian at `point`, in float64. With no points they are 0 and None."""
+@dataclasses.dataclass(frozen=True, repr=False)
+class LowerBound(Result):
+    """`value` is the norm of the Jacobian in float64 at `point`, one sample with no batch axis.
+
+    With no points to search they are 0 and None.
+
+    >>> lipschitz_lower(nn.Tanh(), torch.tensor([[2.0], [0.0]]))
+    LowerBound(value=1, point=[0])
+    """
 
     value: float
     point: Tensor | None
@@ -99,11 +107,9 @@ class Search:
         for points in chunks:
             norms, largest, where = path.input_norms(path.subject.batch(points), self.p, self.free)
             own = (largest[None], points[where[None]]) if count == 1 else _leaders(norms, points, count)
-            best = (
-                own
-                if best is None
-                else _leaders(torch.cat([best[0], own[0]]), torch.cat([best[1], own[1]]), count)
-            )
+            if best is not None:
+                own = _leaders(torch.cat([best[0], own[0]]), torch.cat([best[1], own[1]]), count)
+            best = own
             if time.monotonic() > self.deadline:
                 break
         return best
@@ -140,7 +146,7 @@ class Search:
 
     def run(self) -> LowerBound:
         if self.region and self.region.is_point:
-            return LowerBound(0.0, self.region.low)
+            return LowerBound(0.0, self.region.low.to(self.path.subject.result_dtype))
         if self.region and self.ascent_steps:
             own = self._climbed(self.region)
         else:
@@ -150,13 +156,13 @@ class Search:
         if not bounds:
             return own
         value, point = max(bounds, key=lambda bound: (math.isnan(bound[0]), bound[0]))
-        return LowerBound(value, point.to(self.path.subject.device))
+        return LowerBound(value, point.to(self.path.subject.device, self.path.subject.result_dtype))
 
 
 def domain_batch(subject: Subject, domain: Any, region: Region | None) -> Batch:
-    return (
-        subject.batch(region.low[None], name="domain") if region else points_batch(subject, domain, "domain")
-    )
+    if region:
+        return subject.batch(region.low[None], name="domain")
+    return points_batch(subject, domain, "domain")
 
 
 def points_batch(subject: Subject, domain: Any, name: str) -> Batch:
@@ -164,6 +170,7 @@ def points_batch(subject: Subject, domain: Any, name: str) -> Batch:
         others = "" if name == "x" else ", a Box or a Ball"
         raise TypeError(f"{name} must be a tensor of points{others}, got {type(domain).__name__}")
     batch = subject.batch(domain, name=name)
+    whole_number(f"the number of points in {name}", batch.size, 0, MOST_SAMPLES)
     require_differentiable(batch)
     return batch
 
@@ -205,9 +212,11 @@ def lipschitz_lower(
     team = Team(group)
     with team.together() as facts:
         subject, p, chunk_size = Subject(model, dtype), checked_p(p), checked_chunk_size(chunk_size)
-        samples, seed = whole_number("samples", samples, 1), whole_number("seed", seed, -(2**63))
-        ascent_steps, region = whole_number("ascent_steps", ascent_steps, 0), region_of(domain, subject)
+        samples, seed = whole_number("samples", samples, 1, MOST_SAMPLES), checked_seed(seed, LEAST_SEED)
+        ascent_steps = whole_number("ascent_steps", ascent_steps, 0, MOST_STEPS)
+        region = region_of(domain, subject)
         batch = domain_batch(subject, domain, region)
         path = paths.choose_deterministic(subject, batch, output)
-        facts |= team.describe(subject) | {"p": p, "the search": region and (samples, ascent_steps, seed)}
+        facts |= team.describe(subject.parameters, subject.dtype)
+        facts |= {"p": p, "the search": region and (samples, ascent_steps, seed)}
     return Search(path, region, batch, p, chunk_size, samples, ascent_steps, seed, team=team).run()

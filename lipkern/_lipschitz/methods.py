@@ -2,11 +2,13 @@
 
 import functools
 import math
+import time
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from lipkern._base import memory
 from lipkern._base.errors import UnsupportedModel
 from lipkern._lipschitz import branch, nodes, recursion, stretches
 from lipkern._lipschitz.dense import Dense
@@ -15,6 +17,10 @@ from lipkern._lipschitz.nodes import Node
 ROUNDING = 1 + 1e-9
 _AUTO_WORK = recursion.OPTIMISED_STEPS * 2 * 256**3  # of "sdp" within "auto", in cubed widths
 _FEWEST_STEPS = 10
+_USE_FAST = 'Use method="fast".'
+_WIDEST_SDP = 2048
+_SDP_COPIES = 16  # of each layer's square matrix, which autograd holds
+_SDP_PACE = 1e8  # cubed widths per second of a step, on a slow core
 
 Ends = tuple[Tensor, Tensor]  # of a flat box
 
@@ -41,6 +47,7 @@ class Bounds:
         self._ends = {last} | {
             source for node in self.order if node not in self.starts for source in node.inputs
         }
+        self._closed_forms: dict[int, float] = {}  # by the id of a chain, which the next line keeps alive
         self.chain = functools.cache(lambda end: stretches.chain_between(self.starts[end], end))
 
     def constants(self, of_chain: Callable[[Dense, Ends | None], float] | None) -> dict[Node, float]:
@@ -58,28 +65,44 @@ class Bounds:
         return self.constants(None)[self.last] * ROUNDING
 
     def closed_form(self, chain: Dense, box: Ends | None) -> float:
+        if id(chain) in self._closed_forms:
+            return self._closed_forms[id(chain)]
         # Narrower slopes do not always give a smaller closed form.
         choices = [(chain.weights, chain.global_slopes()), *([_local(chain, box)] if box else [])]
         bounds = [recursion.Recursion(*choice).closed_form(self.p) for choice in choices]
         if self.p != 2:
             bounds.append(torch.linalg.matrix_norm(recursion.interval_jacobian(*choices[-1]), self.p).item())
-        return min((bound for bound in bounds if not math.isnan(bound)), default=math.inf)
+        least = min((bound for bound in bounds if not math.isnan(bound)), default=math.inf)
+        return self._closed_forms.setdefault(id(chain), least)
 
     def fast(self) -> float:
         return self.constants(self.closed_form)[self.last] * ROUNDING
 
-    def sdp(self, *, is_rationed: bool = False, deadline: float = math.inf) -> float:
+    def sdp(self, deadline: float = math.inf, *, is_rationed: bool = False) -> float:
+        """A chain that is too wide for the ration or the time left keeps its closed form."""
+
         def optimised(chain: Dense, box: Ends | None) -> float:
-            affordable = _AUTO_WORK // max(1, sum(len(weight) ** 3 for weight in chain.weights))
-            steps = min(recursion.OPTIMISED_STEPS, affordable) if is_rationed else recursion.OPTIMISED_STEPS
-            if steps < _FEWEST_STEPS:
-                return self.closed_form(chain, box)
-            engine = recursion.Recursion(
-                *(_local(chain, box) if box else (chain.weights, chain.global_slopes()))
-            )
-            return min(self.closed_form(chain, box), engine.optimised(self.p, steps, deadline))
+            closed, steps = self.closed_form(chain, box), recursion.OPTIMISED_STEPS
+            work = max(1, sum(len(weight) ** 3 for weight in chain.weights))
+            steps = min(steps, _AUTO_WORK // work) if is_rationed else steps
+            is_in_time = time.monotonic() + work / _SDP_PACE <= deadline
+            if steps < _FEWEST_STEPS or not is_in_time or _widest(chain) > _WIDEST_SDP:
+                return closed
+            held = _SDP_COPIES, sum(len(weight) ** 2 for weight in chain.weights)
+            memory.require_room('the work of "sdp"', held, torch.float64, torch.device("cpu"), _USE_FAST)
+            weights, slopes = _local(chain, box) if box else (chain.weights, chain.global_slopes())
+            return min(closed, recursion.Recursion(weights, slopes).optimised(self.p, steps, deadline))
 
         return self.constants(optimised)[self.last] * ROUNDING
+
+    def whole_sdp(self) -> float:
+        """With all its steps on every chain, or refused."""
+        widest = max((_widest(self.chain(end)) for end in self._ends if end in self.starts), default=0)
+        if widest > _WIDEST_SDP:
+            raise ValueError(
+                f'method="sdp" takes hidden layers of up to {_WIDEST_SDP} neurons, got {widest}. {_USE_FAST}'
+            )
+        return self.sdp()
 
     @property
     def is_one_chain(self) -> bool:
@@ -110,3 +133,7 @@ class Bounds:
 def _local(chain: Dense, box: Ends) -> tuple[list[Tensor], list[tuple[Tensor, Tensor]]]:
     chain, low, high = chain.on(*box)
     return chain.weights, chain.local_slopes(low, high)
+
+
+def _widest(chain: Dense) -> int:
+    return max(map(len, chain.weights[:-1]), default=0)

@@ -1,14 +1,9 @@
-"""A rule for each torch call that an upper bound can pass through.
+"""The rules for the torch calls without weights that an upper bound can pass through."""
 
-A rule takes the finished `Call` and its function's own arguments, in which each tensor that depends on
-the input has become a `Seen`. It returns the result's node, or a list for several results.
-"""
-
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,63 +11,8 @@ from torch import Tensor
 
 from lipkern._capture.recorder import Declined, call_name, per_axis, spellings
 from lipkern._lipschitz import curves, nodes
+from lipkern._lipschitz.calls import Call, Seen, rule
 from lipkern._lipschitz.nodes import Node
-
-
-@dataclasses.dataclass
-class Seen:
-    node: Node
-    shape: torch.Size
-
-
-class Call(NamedTuple):
-    func: Any
-    args: Any
-    kwargs: dict[str, Any]
-    result: Any
-    parameter_of: Callable[[Tensor], str | None]
-
-    def again(self, replace: Callable[[Seen], Tensor]) -> Any:
-        """The same call on other tensors."""
-        args, kwargs = map_seen(replace, (self.args, self.kwargs))
-        return self.func(*args, **kwargs)
-
-    def filled(self, seen: Seen, value: float) -> Tensor:
-        like = self.result if isinstance(self.result, Tensor) else self.result[0]
-        return torch.full(seen.shape, value, dtype=torch.float64, device=like.device)
-
-    def constant(self, value: Any) -> Tensor:
-        if isinstance(value, Seen):
-            raise Declined(f"{call_name(self.func)} combines two tensors that depend on the input")
-        tensor = torch.as_tensor(value, dtype=torch.float64).detach().to("cpu", copy=True)
-        if not tensor.isfinite().all():
-            raise ValueError(f"model must have finite weights, got NaN or infinity in {call_name(self.func)}")
-        return tensor
-
-    def varying(self, value: Any) -> Seen:
-        if not isinstance(value, Seen):
-            raise Declined(f"{call_name(self.func)} takes the input's values in place of a setting")
-        return value
-
-
-def map_seen(function: Callable[[Seen], Any], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: map_seen(function, item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map_seen(function, item) for item in value)
-    return function(value) if isinstance(value, Seen) else value
-
-
-Rule = Callable[..., Node | list[Node]]
-RULES: dict[Any, Rule] = {}
-
-
-def rule(*funcs: Any) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(funcs, function))
-        return function
-
-    return register
 
 
 @rule(*spellings("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"))
@@ -106,9 +46,8 @@ def _rearrange(call: Call, *args: Any, **kwargs: Any) -> Any:
     def indices(seen: Seen) -> Tensor:
         start = 1 + sum(node.size for node in sources)
         sources.append(seen.node)
-        return call.filled(seen, start) + torch.arange(seen.node.size).view(seen.shape).to(
-            call.filled(seen, 0)
-        )
+        starts = call.filled(seen, start)
+        return starts + torch.arange(seen.node.size).view(seen.shape).to(starts)
 
     def gathered(marked: Tensor, filler: Tensor) -> Node:
         filler = call.constant(filler.flatten())

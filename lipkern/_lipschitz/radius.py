@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lipkern import _paths as paths
-from lipkern._base import arithmetic
+from lipkern._base import arithmetic, memory
 from lipkern._base.data import arrays_in, call_model, checked_chunk_size, map_arrays
 from lipkern._capture.rules import Selector
 from lipkern._capture.subject import Subject
@@ -18,6 +18,8 @@ from lipkern._lipschitz.jacobians import DUAL, checked_p
 from lipkern._lipschitz.lower import points_batch
 from lipkern._lipschitz.methods import ROUNDING, Bounds
 from lipkern._lipschitz.recursion import Recursion
+
+_PAIR_COPIES, _BLOCK_WORK = 6, 10**8
 
 
 class _Unpacking(nn.Module):
@@ -33,12 +35,16 @@ class _Unpacking(nn.Module):
 
 def _pair_constants(bounds: Bounds) -> Tensor:
     """[classes, classes]: a bound on the constant of each difference of two logits."""
+    if bounds.last.size == 1:  # a binary logit, whose other class has the logit 0
+        return torch.full((2, 2), bounds.fast(), dtype=torch.float64)
     last, p, constants = bounds.last, bounds.p, bounds.constants(bounds.closed_form)
     pairs = torch.full((last.size, last.size), 2 ** (1 - 1 / p) * constants[last], dtype=torch.float64)
     if isinstance(last, nodes.Linear):
         unit = last.weight.abs().max().item() or 1.0
         rows = last.weight / unit
-        differences = torch.cdist(rows, rows, DUAL[p], compute_mode="donot_use_mm_for_euclid_dist")
+        blocks = rows.split(max(1, _BLOCK_WORK // rows.numel()))  # Ctrl-C acts between them
+        exact = "donot_use_mm_for_euclid_dist"
+        differences = torch.cat([torch.cdist(block, rows, DUAL[p], compute_mode=exact) for block in blocks])
         pairs = pairs.fmin(unit * constants[last.inputs[0]] * differences)
     if last in bounds.starts:
         chain = bounds.chain(last)
@@ -50,10 +56,9 @@ def _pair_constants(bounds: Bounds) -> Tensor:
 
 
 def _checked_labels(y: Any, classes: int) -> Tensor:
-    if not isinstance(y, Tensor) or y.numel() != len(y):
-        raise ValueError(
-            f"y must hold one class for each sample, got {tuple(y.shape) if isinstance(y, Tensor) else y!r}"
-        )
+    if not isinstance(y, Tensor) or not y.ndim or y.numel() != len(y) or y.is_complex():
+        came = f"{y.dtype} of shape {tuple(y.shape)}" if isinstance(y, Tensor) else repr(y)
+        raise ValueError(f"y must hold one class for each sample, got {came}")
     labels, least = y.flatten().double(), -1 if classes == 1 else 0
     if (bad := (labels != labels.round()) | (labels < least) | (labels >= max(2, classes))).any():
         raise ValueError(
@@ -89,27 +94,24 @@ def certified_radius(
     shape, wide = points_batch(subject, x, "x").sample_shape() or (), subject.in_float64()
     batch, bounds = wide.batch(x, y), Bounds(record_graph(subject, shape, output, "x"), p, None)
     classes, path = bounds.last.size, paths.choose(subject, subject.batch(x), output).in_float64()
+    memory.require_room("the radii", [batch.size], torch.float64, subject.device, "Pass fewer samples.")
+    held, remedy = (_PAIR_COPIES, classes, classes), "Pick fewer logits with output=."
+    memory.require_room("the bounds on pairs of classes", held, torch.float64, torch.device("cpu"), remedy)
     labels = None if y is None else _checked_labels(batch.targets(), classes)
     radii = torch.empty(batch.size, dtype=torch.float64, device=subject.device)
     with arithmetic.plain_values(subject.device):
-        pairs = (
-            torch.full((2, 2), bounds.fast(), dtype=torch.float64)
-            if classes == 1
-            else _pair_constants(bounds)
-        ).to(radii)
+        pairs = _pair_constants(bounds).to(radii)
         for place, chunk in batch.chunks(chunk_size or path.default_chunk(batch)):
             given, seen = chunk.inputs(), subject.batch(chunk.x).inputs()
             logits = path.outputs(wide.batch(seen))
             logits = torch.cat([torch.zeros_like(logits), logits], 1) if classes == 1 else logits
             top, chosen = logits.max(1, keepdim=True)
             margins = top - logits
-            radius = (
-                (margins / pairs[chosen[:, 0]]).where(margins != 0, 0).scatter(1, chosen, math.inf).amin(1)
-            )
+            distances = (margins / pairs[chosen[:, 0]]).where(margins != 0, 0)
+            radius = distances.scatter(1, chosen, math.inf).amin(1)
             radius = radius if labels is None else radius.where(chosen[:, 0] == labels[place], 0)
             # The model sees its data in its own dtype, and that rounding uses up some of the radius.
             rounding = torch.linalg.vector_norm((given - seen).reshape(len(top), -1), p, 1)
-            radii[place] = (
-                (radius - rounding).clamp(min=0).where(rounding.isfinite() & top[:, 0].isfinite(), math.nan)
-            )
+            is_defined = rounding.isfinite() & top[:, 0].isfinite()
+            radii[place] = (radius - rounding).clamp(min=0).where(is_defined, math.nan)
     return radii

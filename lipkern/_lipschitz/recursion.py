@@ -9,6 +9,7 @@ No sign of the slopes is assumed. The closed form for S is ECLipsE-Fast where sl
 the best S gives LipSDP-Neuron.
 """
 
+import functools
 import math
 import time
 from typing import NamedTuple
@@ -16,6 +17,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lipkern._base.interrupts import awaited
+from lipkern._base.linalg import product
 from lipkern._lipschitz.curves import Range
 
 OPTIMISED_STEPS = 200
@@ -32,7 +35,7 @@ class Enclosure(NamedTuple):
 
     def log_norm(self, p: float) -> Tensor:
         if p == 2:
-            square = torch.linalg.eigvalsh(self.gram)[-1]
+            square = awaited(lambda: torch.linalg.eigvalsh(self.gram)[-1], 4 * len(self.gram) ** 3)
         else:
             square = self.gram.abs().sum() if p == 1 else self.inputs * self.gram.diagonal().max()
         return (square.log() + self.log_scale) / 2
@@ -63,21 +66,31 @@ def _through_bend(gram: Tensor, slopes: Range, choice: Tensor | None) -> Tensor:
     return centre[:, None] * (gram + solved.T @ solved) * centre + spread.diag()
 
 
+def _through_layer(gram: Tensor, slopes: Range, choice: Tensor | None, weight: Tensor) -> Tensor:
+    return weight @ _through_bend(gram, slopes, choice) @ weight.T
+
+
+def _flops(weight: Tensor) -> int:
+    return 10 * max(weight.shape) ** 3
+
+
 class Recursion:
     def __init__(self, weights: list[Tensor], slopes: list[Range]) -> None:
         # Scales are carried as logarithms, so that neither depth nor tiny weights leave the range.
         units = [*map(_unit, weights)], [_unit(torch.stack(pair)) for pair in slopes]
         first, *self._weights = (weight / unit for weight, unit in zip(weights, units[0]))
         self._slopes = [(low / unit, high / unit) for (low, high), unit in zip(slopes, units[1])]
-        self._start = Enclosure(
-            first @ first.T, first.new_tensor(2 * sum(map(math.log, units[0] + units[1]))), first.shape[1]
-        )
+        log_scale = first.new_tensor(2 * sum(map(math.log, units[0] + units[1])))
+        gram = awaited(lambda: first @ first.T, 2 * len(first) * first.numel())
+        self._start = Enclosure(gram, log_scale, first.shape[1])
 
     def enclose(self, choices: list[Tensor] | None = None) -> Enclosure:
         gram, log_scale, inputs = self._start
         for index, (weight, slopes) in enumerate(zip(self._weights, self._slopes)):
-            unit = _unit(gram)
-            gram = weight @ _through_bend(gram / unit, slopes, choices[index] if choices else None) @ weight.T
+            unit, choice = _unit(gram), choices[index] if choices else None
+            gram = awaited(
+                functools.partial(_through_layer, gram / unit, slopes, choice, weight), _flops(weight)
+            )
             log_scale = log_scale + math.log(unit)
         return Enclosure(gram, log_scale, inputs)
 
@@ -102,7 +115,8 @@ class Recursion:
                     best = min(best, value.exp().item())
                 if not (value.requires_grad and value.isfinite()):
                     break
-                gradients = torch.autograd.grad(value, choices, materialize_grads=True)
+                backward = functools.partial(torch.autograd.grad, value, choices, materialize_grads=True)
+                gradients = awaited(backward, 2 * sum(map(_flops, self._weights)))
                 optimiser.step(gradients, _FIRST_RATE * (_LAST_RATE / _FIRST_RATE) ** (step / steps))
                 took = time.monotonic() - start
         return best
@@ -119,9 +133,8 @@ class _Adam:
         self.count += 1
         betas = torch.tensor(_BETAS, dtype=torch.float64)[:, None]
         for value, moments, gradient in zip(self.values, self.moments, gradients):
-            mean, square = moments.lerp_(torch.stack([gradient, gradient**2]), 1 - betas) / (
-                1 - betas**self.count
-            )
+            moments.lerp_(torch.stack([gradient, gradient**2]), 1 - betas)
+            mean, square = moments / (1 - betas**self.count)
             value.data -= rate * mean / (square.sqrt() + 1e-12)
 
 
@@ -130,8 +143,6 @@ def interval_jacobian(weights: list[Tensor], slopes: list[Range]) -> Tensor:
     centre, radius = weights[0], torch.zeros_like(weights[0])
     for weight, (low, high) in zip(weights[1:], slopes):
         middle, half = ((low + high) / 2)[:, None], ((high - low) / 2)[:, None]
-        centre, radius = (
-            weight @ (middle * centre),
-            weight.abs() @ ((middle.abs() + half) * radius + half * centre.abs()),
-        )
+        radius = product(weight.abs(), (middle.abs() + half) * radius + half * centre.abs())
+        centre = product(weight, middle * centre)
     return centre.abs() + radius

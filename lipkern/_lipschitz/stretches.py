@@ -8,6 +8,7 @@ import collections
 import torch
 from torch import Tensor
 
+from lipkern._base.linalg import product
 from lipkern._lipschitz import nodes
 from lipkern._lipschitz.dense import Bend, Dense
 from lipkern._lipschitz.nodes import Node
@@ -42,7 +43,8 @@ def _stacked(maps: list[_Map]) -> tuple[Tensor, Tensor]:
 def _applied(node: Node, maps: list[_Map]) -> _Map:
     if isinstance(node, nodes.Linear):
         matrix, offset = maps[0]
-        return node.weight if matrix is None else node.weight @ matrix, node.weight @ offset + node.bias
+        matrix = node.weight if matrix is None else product(node.weight, matrix)
+        return matrix, node.weight @ offset + node.bias
     matrix, offset = _stacked(maps)
     if isinstance(node, nodes.Affine):
         factor = node.factor.flatten()

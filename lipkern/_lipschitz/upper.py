@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from lipkern import _paths as paths
 from lipkern._base import arithmetic
 from lipkern._base.data import checked_chunk_size
-from lipkern._base.errors import UnsupportedModel, finite_number, one_of, positive_number, whole_number
+from lipkern._base.errors import UnsupportedModel, checked_seed, non_negative_number, one_of, positive_number
+from lipkern._base.result import Result
 from lipkern._capture.rules import Selector
 from lipkern._capture.subject import Subject
 from lipkern._lipschitz import lower
@@ -64,13 +65,9 @@ def lipschitz_upper(
     one_of("method", method, ("auto", "product", "fast", "sdp", "branch"))
     shape = None if input_shape is None else checked_shape("input_shape", input_shape)
     region = region_of(domain, subject, shape)
-    own = (
-        region.shape
-        if region
-        else None
-        if domain is None
-        else lower.points_batch(subject, domain, "domain").sample_shape()
-    )
+    own = region.shape if region else None
+    if region is None and domain is not None:
+        own = lower.points_batch(subject, domain, "domain").sample_shape()
     if None not in (own, shape) and own != shape:
         raise ValueError(f"input_shape must be the domain's, {own}, got {shape}")
     known = shape if own is None else own
@@ -83,12 +80,16 @@ def lipschitz_upper(
             return bounds.branch(lower=0.0, upper=bounds.fast(), rtol=_BRANCH_RTOL, deadline=deadline).upper
         if method in ("product", "fast"):
             return bounds.product() if method == "product" else bounds.fast()
-        return bounds.sdp(is_rationed=method == "auto")
+        return bounds.sdp(is_rationed=True) if method == "auto" else bounds.whole_sdp()
 
 
-@dataclasses.dataclass(frozen=True)
-class Bracket:
-    """``lower <= the constant <= upper``. `point` attains `lower`, and `method` gave `upper`."""
+@dataclasses.dataclass(frozen=True, repr=False)
+class Bracket(Result):
+    """``lower <= the constant <= upper``. `point`, one sample, attains `lower`, and `method` gave `upper`.
+
+    >>> lipschitz_bounds(nn.Tanh(), torch.zeros(1, 1))
+    Bracket(lower=1, upper=1, point=[0], method='product', converged=True)
+    """
 
     lower: float
     upper: float
@@ -134,14 +135,13 @@ def lipschitz_bounds(
     Lipschitz constant between 1 and 1 (a ratio of 1, by "product", converged)
     """
     start, subject, p = time.monotonic(), Subject(model), checked_p(p)
-    if (rtol := finite_number("rtol", rtol)) < 0:
-        raise ValueError(f"rtol must be at least 0, got {rtol}")
-    deadline, region = start + positive_number("seconds", seconds), region_of(domain, subject)
+    rtol, seconds = non_negative_number("rtol", rtol), positive_number("seconds", seconds)
+    deadline, region = start + seconds, region_of(domain, subject)
     batch = lower.domain_batch(subject, domain, region)
     bounds = _bounds_for(subject, region, batch.sample_shape() or (), p, output, "domain")
     search = lower.Search(
         paths.choose(subject, batch, output), region, batch, p, checked_chunk_size(chunk_size),
-        seed=whole_number("seed", seed, -(2**63)), deadline=start + _SEARCH_SHARE * seconds,
+        seed=checked_seed(seed, lower.LEAST_SEED), deadline=start + _SEARCH_SHARE * seconds,
     )  # fmt: skip
     best = search.run()
     with arithmetic.plain_values(torch.device("cpu")):
@@ -153,21 +153,17 @@ def lipschitz_bounds(
             upper, now = min(uppers.values()), time.monotonic()
             if upper <= (1 + rtol) * best.value or (method != "fast" and now >= deadline):
                 break
-            until = (
-                deadline
-                if method == plan[-1]
-                else now + (deadline - now) * (0.8 if method == "branch" else 0.6)
-            )
+            share = 1.0 if method == plan[-1] else 0.8 if method == "branch" else 0.6
+            until = now + share * (deadline - now)
             if method == "branch" and region:
                 uppers[method], _, point = bounds.branch(
                     lower=best.value, upper=upper, rtol=rtol, deadline=until
                 )
                 if point is not None:
-                    best = max(
-                        best, search.confirmed(region.nearest(point.view(1, *region.shape))), key=float
-                    )
+                    found = search.confirmed(region.nearest(point.view(1, *region.shape)))
+                    best = max(best, found, key=float)
             else:
-                uppers[method] = bounds.fast() if method == "fast" else bounds.sdp(deadline=until)
+                uppers[method] = bounds.fast() if method == "fast" else bounds.sdp(until)
     method, upper = min(uppers.items(), key=lambda item: item[1])
     if best.value > upper * (1 + 1e-6):
         raise UnsupportedModel(

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lipkern._base import arithmetic
+from lipkern._base.interrupts import awaited
 from lipkern._kernels import spectral
 from lipkern._paths import Path
 
@@ -29,7 +30,8 @@ def _steepest(jacobian: Tensor, p: float) -> Tensor:
     if p == 1:
         return torch.zeros_like(jacobian[0]).index_fill_(0, jacobian.abs().sum(0).argmax(), 1)
     if p == 2:
-        return torch.linalg.svd(jacobian, full_matrices=False).Vh[0]
+        flops = 20 * jacobian.numel() * min(jacobian.shape)
+        return awaited(lambda: torch.linalg.svd(jacobian, full_matrices=False).Vh[0], flops, jacobian.device)
     return torch.ones_like(jacobian[0]).copysign(jacobian[jacobian.abs().sum(1).argmax()])
 
 

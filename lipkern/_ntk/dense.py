@@ -11,7 +11,7 @@ from lipkern import _paths as paths
 from lipkern._base import memory
 from lipkern._base.data import Batch, arrays_in, check_alike, checked_chunk_size
 from lipkern._base.distributed import Team
-from lipkern._base.errors import one_of, optional_callable
+from lipkern._base.errors import flag, one_of, optional_callable
 from lipkern._capture.rules import Selector
 from lipkern._capture.subject import Subject
 from lipkern._ntk.tiles import FORMS, Kernel, form_shape
@@ -77,7 +77,7 @@ def shared_facts(team: Team, kernel: Kernel, right: Batch | None) -> dict[str, A
         "the number of outputs": kernel.outputs,
         "whether x2 is given": bool(right),
     }
-    return team.describe(kernel.path.subject) | own
+    return team.describe(kernel.path.subject.parameters, kernel.path.subject.dtype) | own
 
 
 def _shares_memory(out: Tensor, array: Any) -> bool:
@@ -93,6 +93,9 @@ def _shares_memory(out: Tensor, array: Any) -> bool:
 def checked_out(out: Any, shape: tuple[int, ...], subject: Subject, data: Any) -> Tensor:
     if isinstance(out, np.ndarray) and not out.flags.writeable:
         raise ValueError("out must be writable, got a read-only array")
+    if isinstance(out, np.ndarray) and (out.dtype not in ("f4", "f8") or min(out.strides, default=0) < 0):
+        came = f"{out.dtype} with strides {out.strides}"
+        raise ValueError(f"out must be a native float array with no negative stride, got {came}")
     tensor = torch.from_numpy(out) if isinstance(out, np.ndarray) else out
     if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
         raise TypeError(f"out must be a dense tensor or a NumPy array, got {type(out).__name__}")
@@ -152,6 +155,7 @@ def empirical_ntk(
     team = Team(group)
     with team.together() as facts:
         one_of("form", form, FORMS)
+        flag("progress", progress)
         subject = Subject(model, dtype)
         if model2 is None or model2 is model:
             kernel, left, right = read_kernel(subject, x1, x2, output, parameters, chunk_size)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from lipkern._base import linalg
 from lipkern._base.distributed import Team
 
 Product = Callable[[Tensor], Tensor]
@@ -21,7 +22,7 @@ def column_dots(team: Team, a: Tensor, b: Tensor) -> Tensor:
 
 def _eigh(team: Team, matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Of a small matrix that all ranks hold, largest first."""
-    values, vectors = torch.linalg.eigh((matrix + matrix.T) / 2)
+    values, vectors = linalg.eigh((matrix + matrix.T) / 2)
     both = team.first(torch.cat([values[None], vectors]).flip(1))
     return both[0], both[1:]
 
@@ -58,9 +59,8 @@ def top_eigenpairs(
         block = _orthonormal(team, residuals[:, is_open], basis) if is_open[:k].any() else basis[:, :0]
         if not block.shape[1]:
             vectors = basis @ turn[:, :k]
-            return values[:k].clamp(min=0), vectors * torch.ones_like(values[:k]).copysign(
-                team.total(vectors.pow(3).sum(0))
-            )
+            signs = torch.ones_like(values[:k]).copysign(team.total(vectors.pow(3).sum(0)))
+            return values[:k].clamp(min=0), vectors * signs
         if basis.shape[1] + block.shape[1] > max(40, _BLOCKS_BEFORE_RESTART * width):
             kept = turn[:, : basis.shape[1] // 2]
             basis, images = basis @ kept, images @ kept
@@ -105,12 +105,8 @@ def conjugate_gradients(
         z[:, active] += length * direction
         residual = residual - length * image
         goes_on = (column_dots(team, residual, residual) > goals[active] ** 2) & (curvature > 0)
-        active, residual, direction, before = (
-            active[goes_on],
-            residual[:, goes_on],
-            direction[:, goes_on],
-            energy[goes_on],
-        )
+        active, before = active[goes_on], energy[goes_on]
+        residual, direction = residual[:, goes_on], direction[:, goes_on]
         shaped = precondition(residual)
         energy = column_dots(team, residual, shaped)
         direction = shaped + energy / before * direction

@@ -1,18 +1,18 @@
 """The kernel as a linear operator, never built."""
 
-import copy
 import functools
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lipkern._base import arithmetic, memory
-from lipkern._base.data import Array, Batch, as_tensor, map_arrays
+from lipkern._base.data import Array, Batch, map_arrays
 from lipkern._base.distributed import Team
-from lipkern._base.errors import finite_number, positive_number, whole_number
+from lipkern._base.errors import non_negative_number, positive_number, whole_number
+from lipkern._base.values import real_tensor
 from lipkern._capture.rules import Selector
 from lipkern._capture.subject import Subject
 from lipkern._kernels.terms import alike
@@ -25,9 +25,15 @@ _MOST_ITERATIONS = 5000
 
 
 def _own_copy(array: Array) -> Array:
+    if isinstance(array, np.memmap):
+        return array
+    device, remedy = getattr(array, "device", "cpu"), "Pass a NumPy memory map, which is not copied."
+    memory.require_room(
+        "a copy of the data", (*array.shape, array.itemsize), torch.uint8, torch.device(device), remedy
+    )
     if isinstance(array, Tensor):
         return array.detach().clone().requires_grad_(array.requires_grad)
-    return array if isinstance(array, np.memmap) else array.copy()
+    return array.copy()
 
 
 class NTKOperator:
@@ -58,6 +64,7 @@ class NTKOperator:
         self._team = team = Team(group)
         with team.together() as facts, torch.inference_mode(False):
             subject = Subject(model, dtype)
+            subject.batch(x1, name="x1")  # refuses what cannot be copied
             x1, x2 = map_arrays(_own_copy, (x1, None if x2 is x1 else x2))
             kernel, self._left, right = read_kernel(subject, x1, x2, output, parameters, chunk_size)
             self._kernel, self._right = kernel._replace(path=kernel.path.frozen()), right or self._left
@@ -74,34 +81,34 @@ class NTKOperator:
     def T(self) -> "NTKOperator":
         if self._left is self._right:
             return self
-        other = copy.copy(self)
-        other._left, other._right, other._sizes = (
-            self._right,
-            self._left,
-            [pair[::-1] for pair in self._sizes],
-        )
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _left=self._right, _right=self._left)
+        other._sizes = [pair[::-1] for pair in self._sizes]
         return other
 
     def __repr__(self) -> str:
         return f"NTKOperator(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "an NTKOperator is tied to its live model. Save the model and the data, and build it again."
+        )
+
     def _columns(self, name: str, v: Any) -> Tensor:
         """A checked vector or matrix, as a matrix."""
         with self._team.together() as facts:
-            if not isinstance(v, Array) or (tensor := as_tensor(v)).is_complex():
-                came = getattr(v, "dtype", type(v).__name__)
-                raise TypeError(f"{name} must be a real tensor or NumPy array, got {came}")
+            if not isinstance(v, Array):
+                raise TypeError(f"{name} must be a real tensor or NumPy array, got {type(v).__name__}")
+            tensor = real_tensor(name, v)
             length = self._right.size * self._kernel.outputs
             if tensor.ndim not in (1, 2) or len(tensor) != length:
                 raise ValueError(
                     f"{name} must have shape ({length},) or ({length}, columns), got {tuple(tensor.shape)}"
                 )
+            held = self._left.size * self._kernel.outputs, *tensor.shape[1:]
+            memory.require_room("the product", held, self.dtype, self.device, "Pass fewer columns.")
             facts[f"the columns of {name}"] = tensor.shape[1:]
-        return (
-            tensor.to(self.device, self.dtype).unsqueeze(1)
-            if tensor.ndim == 1
-            else tensor.to(self.device, self.dtype)
-        )
+        return (tensor[:, None] if tensor.ndim == 1 else tensor).to(self.device, self.dtype)
 
     def _product(self, path: Path, v: Tensor) -> Tensor:
         """J1 (J2^T v), in the precision of `path`, and returned in that of `v`."""
@@ -174,18 +181,11 @@ class NTKOperator:
                 "the search's basis", held, torch.float64, self.device, "Ask for fewer eigenpairs."
             )
         unit = self._trace or 1.0
-        like, rtol = (
-            torch.empty(rows, dtype=torch.float64, device=self.device),
-            16 * torch.finfo(self.dtype).eps,
-        )
+        like = torch.empty(rows, dtype=torch.float64, device=self.device)
+        rtol, path = max(16 * torch.finfo(self.dtype).eps, 1e-13), self._kernel.path
         with arithmetic.without_autocast(self.device):
             values, vectors = iterative.top_eigenpairs(
-                self._team,
-                lambda v: self._product(self._kernel.path, v) / unit,
-                like,
-                size,
-                k,
-                max(rtol, 1e-13),
+                self._team, lambda v: self._product(path, v) / unit, like, size, k, rtol
             )
         return values * unit, vectors.to(self.dtype)
 
@@ -199,10 +199,8 @@ class NTKOperator:
         x = map_arrays(lambda array: array[own] if array.ndim else array, self._left.x)
         landmarks = self._team.joined(Batch(x, None, self.device, self._left.dtype))
         with self._team.together():
-            columns, core = (
-                self._kernel.dense(self._left, landmarks, "matrix"),
-                self._kernel.dense(landmarks, None, "matrix"),
-            )
+            columns = self._kernel.dense(self._left, landmarks, "matrix")
+            core = self._kernel.dense(landmarks, None, "matrix")
         return iterative.Nystrom(self._team, columns, core)
 
     def solve(self, b: Any, *, ridge: float, rtol: float = 1e-5, max_iter: int | None = None) -> Tensor:
@@ -215,13 +213,8 @@ class NTKOperator:
         team = self._team
         with team.together() as facts:
             self._require_symmetric("solve")
-            if (ridge := finite_number("ridge", ridge)) < 0:
-                raise ValueError(f"ridge must be at least 0, got {ridge}")
-            limit = (
-                min(10 * self.shape[0] + 10, _MOST_ITERATIONS)
-                if max_iter is None
-                else whole_number("max_iter", max_iter, 1)
-            )
+            ridge, limit = non_negative_number("ridge", ridge), min(10 * self.shape[0] + 10, _MOST_ITERATIONS)
+            limit = limit if max_iter is None else whole_number("max_iter", max_iter, 1)
             facts |= {"ridge": ridge, "rtol": (rtol := positive_number("rtol", rtol)), "max_iter": limit}
         goal = self._columns("b", b).double()
         sizes = iterative.column_dots(team, goal, goal).sqrt()
@@ -239,11 +232,8 @@ class NTKOperator:
             )  # fmt: skip
             z, spent = (z + change).to(self.dtype).double(), spent + used
             remainder = goal - self._product(exact, z) - ridge * z
-            self.residual = (
-                (iterative.column_dots(team, remainder, remainder).sqrt() / sizes.where(sizes > 0, 1))
-                .max()
-                .item()
-            )
+            misses = iterative.column_dots(team, remainder, remainder).sqrt()
+            self.residual = (misses / sizes.where(sizes > 0, 1)).max().item()
             if not self.residual <= rtol and (spent >= limit or not self.residual < 0.9 * best):
                 advice = "Raise max_iter" if spent >= limit else "Loosen rtol"
                 wider = "" if self.dtype is torch.float64 else ", build the operator with dtype=torch.float64"

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from lipkern._base import memory
 from lipkern._base.data import Batch
+from lipkern._base.linalg import semidefinite_eigenvalues
+from lipkern._base.result import Result
 from lipkern._capture.rules import Selector
 from lipkern._capture.subject import Subject
 from lipkern._kernels.terms import Term
@@ -20,12 +22,15 @@ from lipkern._paths import FusedPath
 _EPS = torch.finfo(torch.float64).eps
 
 
-@dataclasses.dataclass(frozen=True)
-class Spectrum:
+@dataclasses.dataclass(frozen=True, repr=False)
+class Spectrum(Result):
     """`eigenvalues` [N O] is float64, largest first; `min_lower` and `min_upper` bound the smallest.
 
     Those under N O eps times the largest are rounding noise. They are given as 0 and do not count in
     `rank`, and `condition` is then infinite.
+
+    >>> ntk_spectrum(nn.Linear(2, 1, bias=False), torch.tensor([[2.0, 0.0], [0.0, 1.0]]))
+    Spectrum(eigenvalues=[4, 1], rank=2, condition=4, min_lower=1, min_upper=1)
     """
 
     eigenvalues: Tensor
@@ -35,19 +40,14 @@ class Spectrum:
     min_upper: float
 
 
-def _without_noise(matrices: Tensor) -> Tensor:
-    """The eigenvalues of positive semidefinite matrices, smallest first."""
-    values = torch.linalg.eigvalsh(matrices)
-    return values.where(values > matrices.shape[-1] * _EPS * values[..., -1:], 0)
-
-
 def _least_of_term(term: Term) -> float:
     """Schur's bound on the smallest eigenvalue of one layer's part of the kernel."""
     inputs, signals, offset, _ = term
     if inputs.shape[1] + bool(offset) < len(inputs) or signals.shape[2] < signals.shape[1]:
         return 0.0
     return (
-        _without_noise(inputs @ inputs.T + offset)[0] * _without_noise(signals @ signals.mT)[:, 0].min()
+        semidefinite_eigenvalues(inputs @ inputs.T + offset)[0]
+        * semidefinite_eigenvalues(signals @ signals.mT)[:, 0].min()
     ).item()
 
 
@@ -75,7 +75,7 @@ def ntk_spectrum(
     >>> spectrum.eigenvalues.round(), spectrum.rank, spectrum.condition
     (tensor([3., 2., 0.], dtype=torch.float64), 2, inf)
     """
-    if dtype not in (None, torch.float64):
+    if dtype is not None and dtype is not torch.float64:
         raise ValueError(f"dtype must be None or torch.float64, got {dtype!r}")
     subject = Subject(model, torch.float64)
     kernel, batch, _ = read_kernel(subject, x, None, output, parameters, chunk_size)
@@ -85,22 +85,18 @@ def ntk_spectrum(
     matrix = kernel.dense(batch, None, "matrix")
     if not size:
         return Spectrum(matrix.new_empty(0), 0, math.inf, 0.0, 0.0)
-    blocks = (
-        matrix.view(batch.size, kernel.outputs, batch.size, kernel.outputs).diagonal(0, 0, 2).permute(2, 0, 1)
-    )
+    pairs = matrix.view(batch.size, kernel.outputs, batch.size, kernel.outputs)
+    blocks = pairs.diagonal(0, 0, 2).permute(2, 0, 1)
     if not (finite := blocks.isfinite().all(2).all(1)).all():
         raise ValueError(
             f"x must give a finite kernel, got NaN or infinity for sample {finite.int().argmin().item()}"
         )
-    values = _without_noise(matrix).flip(0)
+    values = semidefinite_eigenvalues(matrix).flip(0)
     largest, smallest = values[0].item(), values[-1].item()
-    lower, upper = _lower_bound(kernel, batch), _without_noise(blocks)[:, 0].min().item()
+    lower, upper = _lower_bound(kernel, batch), semidefinite_eigenvalues(blocks)[:, 0].min().item()
     # A bound that is attained can land a rounding on the wrong side.
     noise = 8 * size * _EPS * largest
-    lower, upper = (
-        smallest if 0 < lower - smallest <= noise else lower,
-        smallest if 0 < smallest - upper <= noise else upper,
-    )
-    return Spectrum(
-        values, int(values.count_nonzero()), largest / smallest if smallest else math.inf, lower, upper
-    )
+    lower = smallest if 0 < lower - smallest <= noise else lower
+    upper = smallest if 0 < smallest - upper <= noise else upper
+    condition = largest / smallest if smallest else math.inf
+    return Spectrum(values, int(values.count_nonzero()), condition, lower, upper)

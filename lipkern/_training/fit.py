@@ -1,7 +1,6 @@
 """Full-batch training of many runs, with a bracket at every epoch."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,81 +9,39 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lipkern import _paths as paths
-from lipkern._base import arithmetic
+from lipkern._base import arithmetic, memory
 from lipkern._base.data import Batch, checked_chunk_size
-from lipkern._base.errors import UnsupportedModel, whole_number
+from lipkern._base.errors import MOST_SAMPLES, MOST_STEPS, UnsupportedModel, checked_seed, flag, whole_number
 from lipkern._base.progress import shown
+from lipkern._base.result import Result
 from lipkern._capture import losses
 from lipkern._capture.rules import LossFunction, check_loss
 from lipkern._capture.subject import Subject
 from lipkern._lipschitz.domains import region_of
-from lipkern._lipschitz.lower import lipschitz_lower, points_batch
+from lipkern._lipschitz.lower import LEAST_SEED, lipschitz_lower, points_batch
 from lipkern._lipschitz.product import largest_slope, norm_product
 from lipkern._paths import FusedPath
-from lipkern._training import groups, structure, tracking
+from lipkern._training import groups, runs, structure, tracking
 from lipkern._training.optimizer import LipschitzGD
 from lipkern._training.stacked import Stack
 
+_TABLES_PER_RUN, _TABLES_OF_RATES = 12, 16  # float64 numbers held for each epoch
 
-@dataclasses.dataclass(frozen=True)
-class History:
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class History(Result):
     """Float64 tensors [runs, epochs]. `loss` is measured before each step, and the bounds after it.
 
     `lower` and `upper` are None without `track`, and `certificate` for a model that it does not cover.
+
+    >>> fit(nn.Linear(1, 1), torch.ones(5, 1), torch.ones(5, 1), epochs=3, lr=0.1)
+    History(loss=<float64 [1, 3]>, lower=None, upper=None, certificate=<float64 [1, 3]>)
     """
 
     loss: Tensor
     lower: Tensor | None
     upper: Tensor | None
     certificate: Tensor | None
-
-
-def _architecture(subject: Subject) -> list[str]:
-    modules = [f"{type(module).__name__}({module.extra_repr()})" for module in subject.modules]
-    return modules + [
-        f"{name}: {p.dtype} {tuple(p.shape)} on {p.device}{'' if p.requires_grad else ', frozen'}"
-        for name, p in subject.parameters.items()
-    ]
-
-
-def _check_models(subjects: list[Subject]) -> None:
-    if not subjects:
-        raise ValueError("models must hold at least one module, got none")
-    for index, subject in enumerate(subjects[1:], 1):
-        for first, other in itertools.zip_longest(_architecture(subjects[0]), _architecture(subject)):
-            if first != other:
-                raise ValueError(
-                    f"models must share one architecture, but model 0 has {first} "
-                    f"where model {index} has {other}"
-                )
-    trained = [id(subject.parameters[name]) for subject in subjects for name in subject.trainable()]
-    if len(set(trained)) < len(trained):
-        raise ValueError("models must be separate, got two that share a parameter. Use copy.deepcopy.")
-
-
-def _per_run(name: str, data: Any, runs: int, is_listed: bool) -> list[Any]:
-    if not is_listed or not isinstance(data, list):
-        return [data] * runs
-    if len(data) != runs:
-        raise ValueError(f"a list as {name} must have one entry for each of {runs} models, got {len(data)}")
-    return data
-
-
-def _groups_by_run(param_groups: Iterable[dict[str, Any]] | None, subjects: list[Subject]) -> list[Any]:
-    if param_groups is None:
-        return [None] * len(subjects)
-    listed = [
-        group | {"params": [p] if isinstance(p := group["params"], Tensor) else list(p)}
-        for group in param_groups
-    ]
-    if not all(
-        any(id(p) in subject.names for subject in subjects) for group in listed for p in group["params"]
-    ):
-        raise ValueError("param_groups must hold parameters of the models, got a tensor that is none")
-    return [
-        [group | {"params": [p for p in group["params"] if id(p) in s.names]} for group in listed]
-        for s in subjects
-    ]
 
 
 def _joined(tensors: list[Any], sources: list[Any]) -> Any:
@@ -137,9 +94,14 @@ def _tracked_points(
 ) -> tuple[Tensor, Tensor | None]:
     subject = path.subject
     if region := region_of(track, subject, like.sample_shape()):
+        held = 4, samples, *region.shape
+        memory.require_room(
+            "the points to track", held, subject.result_dtype, subject.device, "Lower samples."
+        )
         points, free = subject.batch(torch.cat([*region.points(samples, seed)]), name="track"), region.free
     else:
         points, free = points_batch(subject, track, "track"), None
+    memory.require_room("the points' norms", (4, points.size), torch.float64, subject.device, "Track fewer.")
     rows, width = path.rows(points), path.network.widths[0]
     if rows.shape[1] != width or not len(rows):
         raise ValueError(f"track must hold points of {width} features, got {len(rows)} of {rows.shape[1]}")
@@ -174,11 +136,8 @@ def _one_by_one(
                 rows.append([loss, lower, upper, optimiser.certificate()])
             except UnsupportedModel:
                 rows.append([loss, lower, upper, torch.nan])
-    return (
-        torch.tensor(rows, dtype=torch.float64, device=batches[0].device)
-        .view(-1, len(batches), 4)
-        .permute(2, 1, 0)
-    )
+    table = torch.tensor(rows, dtype=torch.float64, device=batches[0].device)
+    return table.view(-1, len(batches), 4).permute(2, 1, 0)
 
 
 def fit(
@@ -223,36 +182,29 @@ def fit(
     """
     is_listed = isinstance(models, list | tuple | nn.ModuleList)
     subjects = [Subject(model) for model in (models if is_listed else [models])]  # type: ignore[union-attr, arg-type]
-    _check_models(subjects)
-    epochs, samples, chunk_size = (
-        whole_number("epochs", epochs, 0),
-        whole_number("samples", samples, 1),
-        checked_chunk_size(chunk_size),
-    )
-    data = (_per_run(name, value, len(subjects), is_listed) for name, value in (("x", x), ("y", y)))
+    runs.check_models(subjects)
+    epochs, chunk_size = whole_number("epochs", epochs, 0, MOST_STEPS), checked_chunk_size(chunk_size)
+    samples, seed = whole_number("samples", samples, 1, MOST_SAMPLES), checked_seed(seed, LEAST_SEED)
+    held = _TABLES_PER_RUN * len(subjects) + _TABLES_OF_RATES, epochs
+    memory.require_room("the history", held, torch.float64, subjects[0].device, "Lower epochs.")
+    data = (runs.per_run(name, value, len(subjects), is_listed) for name, value in (("x", x), ("y", y)))
     batches = [subject.batch(inputs, targets) for subject, inputs, targets in zip(subjects, *data)]
     track_every = whole_number("track_every", track_every, 1)
     check_loss(loss, y)
     if not all(batch.size for batch in batches):
         raise ValueError("x must hold at least one sample to train on, got none")
-    options: dict[str, Any] = {
-        "loss": loss,
-        "start": start,
-        "scale": scale,
-        "target": target,
-        "enforce": enforce,
-        "cap": cap,
-    }
+    options: dict[str, Any] = {"loss": loss, "start": start, "scale": scale}
+    options |= {"target": target, "enforce": enforce, "cap": cap}
     optimisers = [
         LipschitzGD(subject.model, lr, rate, param_groups=own, **options)
-        for subject, own in zip(subjects, _groups_by_run(param_groups, subjects))
+        for subject, own in zip(subjects, runs.groups_by_run(param_groups, subjects))
     ]
-    counter = shown(range(epochs), "epochs", progress)
+    counter = shown(range(epochs), "epochs", flag("progress", progress))
     with torch.inference_mode(False), arithmetic.plain_values(subjects[0].device):
         if stack := None if chunk_size else _stack_of(optimisers, subjects, batches, epochs):
-            points = (
-                None if track is None else _tracked_points(stack.paths[0], track, batches[0], samples, seed)
-            )
+            points = None
+            if track is not None:
+                points = _tracked_points(stack.paths[0], track, batches[0], samples, seed)
             table = tracking.train(stack, points, counter, track_every)
     if not stack:
         due = (tracking.is_due(epoch, track_every, epochs) for epoch in counter)

@@ -1,30 +1,28 @@
-"""The settings of a parameter group, and their stored form."""
+"""The settings of a parameter group."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
 
-from lipkern import rates
-from lipkern._base.errors import finite_number, optional_callable, positive_number
+from torch import Tensor
+
+from lipkern._base.errors import finite_number, listed, optional_callable, positive_number
 
 RateFunction = Callable[[int], float]
 _KEYS = ("params", "lr", "rate", "scale")
-_FOREIGN = (
-    "momentum",
-    "weight_decay",
-    "betas",
-    "nesterov",
-    "dampening",
-    "maximize",
-    "start",
-    "target",
-    "enforce",
-)
-_RATES = {
-    kind.__name__: kind
-    for kind in (rates.Constant, rates.Exponential, rates.Hybrid, rates.Logarithmic, rates.Polynomial)
-}
+_OF_OTHER_OPTIMISERS = ("momentum", "weight_decay", "betas", "nesterov", "dampening", "maximize")
+_FOREIGN = (*_OF_OTHER_OPTIMISERS, "start", "target", "enforce")
+
+
+def listed_groups(param_groups: Any) -> list[dict[str, Any]]:
+    """Copies, in which "params" is a list."""
+    given = listed("param_groups", param_groups, "dicts")
+    if not given or not all(isinstance(group, dict) and "params" in group for group in given):
+        raise TypeError('param_groups must be one or more dicts that each have "params"')
+    held = ([p] if isinstance(p := group["params"], Tensor) else p for group in given)
+    return [
+        group | {"params": listed('"params"', own, "parameters", 10**6)} for group, own in zip(given, held)
+    ]
 
 
 def checked(group: dict[str, Any]) -> dict[str, Any]:
@@ -44,22 +42,3 @@ def rate_at(rate: RateFunction | None, t: int) -> float:
     if (value := finite_number(f"rate({t})", rate(t))) < 0:
         raise ValueError(f"rate must never be negative, got rate({t}) = {value}")
     return value
-
-
-def stored_rate(rate: RateFunction | None) -> list[Any] | None:
-    """Plain data, which a default `torch.load` accepts. A user's own function is only marked."""
-    if isinstance(rate, rates.Rate) and _RATES.get(type(rate).__name__) is type(rate):
-        return [type(rate).__name__, *dataclasses.astuple(rate)]
-    return None if rate is None else ["own"]
-
-
-def loaded_rate(stored: list[Any] | None, current: RateFunction | None) -> RateFunction | None:
-    if stored is None:
-        return None
-    if stored[0] in _RATES:
-        return _RATES[stored[0]](*stored[1:])
-    if stored_rate(current) != stored:
-        raise ValueError(
-            "the state was saved with a rate function of your own; build the optimiser with it again"
-        )
-    return current

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lipkern._base import arithmetic, interrupts
+from lipkern._base import arithmetic, interrupts, wrappers
 from lipkern._base.data import checked_chunk_size
 from lipkern._base.distributed import Team
 from lipkern._base.errors import UnsupportedModel, one_of, optional_callable, positive_number, whole_number
@@ -18,10 +18,9 @@ from lipkern._capture.rules import LossFunction, check_loss
 from lipkern._capture.subject import Subject
 from lipkern._lipschitz.domains import first_layer_shape
 from lipkern._lipschitz.product import norm_product, spectral_bounds
-from lipkern._training import groups, rule, structure
+from lipkern._training import groups, rule, stored, structure
 from lipkern._training.gradients import Totals, over_ranks, totals_of
 
-FORMAT_VERSION = 1
 _NEEDS_BACKWARD = "step() needs the gradients and denominators of opt.backward(x, y), but {}"
 _FRESH = {"scale": math.nan, "travel": 0.0, "bound": math.inf}
 
@@ -51,6 +50,7 @@ class LipschitzGD(torch.optim.Optimizer):
         cap: "cheap" takes the paper's A.7 bound in place of D.
         param_groups: Dicts of "params", and optionally their own "lr", "rate" and "scale".
         group: A process group. Each rank passes its own part of a batch, and all take the same step.
+            With a `DistributedDataParallel` model, the default is the model's own group.
 
     >>> from lipkern import rates
     >>> model = nn.Sequential(nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, 1))
@@ -76,6 +76,9 @@ class LipschitzGD(torch.optim.Optimizer):
         param_groups: Iterable[dict[str, Any]] | None = None,
         group: Any = None,
     ) -> None:
+        if group is None and isinstance(model, nn.Module):
+            # DistributedDataParallel shares only the gradients of `loss.backward()`.
+            group = wrappers.replica_group(model.modules())
         self._team = Team(group)
         with self._team.together() as facts:
             subject = Subject(model)
@@ -98,26 +101,19 @@ class LipschitzGD(torch.optim.Optimizer):
                 self._run["input_shape"] = first_layer_shape(model, "")
             defaults = groups.checked({"lr": lr, "rate": rate, "scale": scale})
             subject.trainable()
-            given = [{"params": list(model.parameters())}] if param_groups is None else list(param_groups)
-            if not all(isinstance(own, dict) and "params" in own for own in given):
-                raise TypeError('param_groups must be dicts that each have "params"')
-            super().__init__([dict(own) for own in given], defaults)
+            everything = [{"params": [*subject.parameters.values()]}]
+            super().__init__(
+                everything if param_groups is None else groups.listed_groups(param_groups), defaults
+            )
             if target is not None and self._run["input_shape"]:
                 with contextlib.suppress(UnsupportedModel, WrongWidth):  # the shape was only a guess
                     self._check_target(subject)
-            facts |= {
-                "lr": lr,
-                "scale": scale,
-                "start": start,
-                "target": target,
-                "enforce": enforce,
-                "cap": cap,
-            }
-            facts["rate"] = groups.stored_rate(rate)
+            facts |= {"lr": lr, "rate": stored.stored_rate(rate), "scale": scale, "start": start}
+            facts |= {"target": target, "enforce": enforce, "cap": cap}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(groups.checked(self.defaults | param_group))
-        own = set(map(id, self._model.parameters()))
+        own = Subject(self._model).names
         if not all(id(parameter) in own for parameter in self.param_groups[-1]["params"]):
             self.param_groups.pop()
             raise ValueError("param_groups must hold parameters of the model, got a tensor that is none")
@@ -147,7 +143,8 @@ class LipschitzGD(torch.optim.Optimizer):
             totals = totals_of(
                 subject, batch, self._loss, names, self._run["cap"], checked_chunk_size(chunk_size)
             )
-            facts |= self._team.describe(subject) | {"the trained parameters": names}
+            facts |= self._team.describe(subject.parameters, subject.dtype)
+            facts["the trained parameters"] = names
         totals = over_ranks(self._team, totals)
         with torch.inference_mode(False):
             means = [gradient / max(1, totals.samples) for gradient in totals.gradients]
@@ -186,23 +183,18 @@ class LipschitzGD(torch.optim.Optimizer):
     def _limit(self, subject: Subject, names: list[str]) -> rule.Limit | None:
         if self._run["target"] is None:
             return None
-        weights, constant = structure.factors_of(
-            structure.chain_of(subject, self._run["input_shape"], in_eval_mode=True), names
-        )
-        return rule.Limit(
-            self._run["target"], self._run["enforce"], [*map(names.index, weights)], constant[None], True
-        )
+        chain = structure.chain_of(subject, self._run["input_shape"], in_eval_mode=True)
+        weights, constant = structure.factors_of(chain, names)
+        places = [*map(names.index, weights)]
+        return rule.Limit(self._run["target"], self._run["enforce"], places, constant[None], True)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Takes one step. A closure must call `backward`, and its value is returned."""
         optional_callable("closure", closure)
         value = closure() if closure else None
         names, parameters, totals, subject = self._take_pending()
-        t, changed, trained = (
-            self._run["steps"] + 1 - self._run["start"],
-            self._changed_outside(subject),
-            self._trained(subject),
-        )
+        t = self._run["steps"] + 1 - self._run["start"]
+        changed, trained = self._changed_outside(subject), self._trained(subject)
         if list(trained) != names:
             raise RuntimeError(_NEEDS_BACKWARD.format("parameters were frozen or added after it"))
         if changed and self._run["target"] is not None:
@@ -218,16 +210,14 @@ class LipschitzGD(torch.optim.Optimizer):
         ]
         with arithmetic.plain_values(subject.device), torch.inference_mode(False), torch.no_grad():
             lr, rate = torch.tensor(settings, dtype=torch.float64, device=subject.device)
-            blocks, gradients = (
-                [tensor.detach()[None] for tensor in some] for some in (parameters, totals.gradients)
-            )
+            blocks = [parameter.detach()[None] for parameter in parameters]
+            gradients = [gradient[None] for gradient in totals.gradients]
             ledger, limit = self._ledger(states, subject.device), self._limit(subject, names)
             stepped, ledger = rule.step(
                 blocks, gradients, totals.norms[None], totals.samples, lr, rate, ledger, limit
             )
-            for parameter, state, new, entries in zip(
-                parameters, states, stepped, torch.cat(ledger).T.tolist()
-            ):
+            rows = torch.cat(ledger).T.tolist()
+            for parameter, state, new, entries in zip(parameters, states, stepped, rows):
                 state |= dict(zip(rule.Ledger._fields, entries), last=new[0])
                 if t < 1:
                     state["travel"] = 0.0
@@ -252,9 +242,8 @@ class LipschitzGD(torch.optim.Optimizer):
         """
         subject = Subject(self._model)
         chain = structure.chain_of(subject, self._run["input_shape"])
-        if self._run["steps"] <= self._run["start"] or all(
-            group["rate"] is None for group in self.param_groups
-        ):
+        is_plain = all(group["rate"] is None for group in self.param_groups)
+        if is_plain or self._run["steps"] <= self._run["start"]:
             return norm_product(chain.network).item()
         changed = self._changed_outside(subject)
         if why := self._run["void"] or (changed and f"{changed[0]!r} was changed outside the optimiser"):
@@ -270,43 +259,18 @@ class LipschitzGD(torch.optim.Optimizer):
         states = [stepped[name] for name in names]
         origins = constant.new_tensor([[spectral_bounds(state["origin"]).item() for state in states]])
         ledger = self._ledger(states, subject.device)
-        return rule.certified(
-            constant[None], origins, ledger, [*range(len(names))], self._run["target"]
-        ).item()
+        places = [*range(len(names))]
+        return rule.certified(constant[None], origins, ledger, places, self._run["target"]).item()
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data and tensors, which survive `torch.save` and a default `torch.load`."""
-        saved = super().state_dict()
-        stored = [group | {"rate": groups.stored_rate(group["rate"])} for group in saved["param_groups"]]
-        return saved | {"param_groups": stored, "format_version": FORMAT_VERSION, "run": dict(self._run)}
+        return stored.saved(super().state_dict(), self._run)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes the saved settings too, as torch's optimisers do, but for the loss."""
-        if (version := state_dict.get("format_version")) != FORMAT_VERSION:
-            raise ValueError(
-                f"state_dict must have LipschitzGD's format version {FORMAT_VERSION}, got {version!r}"
-            )
-        if [len(group["params"]) for group in state_dict["param_groups"]] != [
-            len(group["params"]) for group in self.param_groups
-        ]:
-            raise ValueError("state_dict must have the parameter groups of this optimiser, got others")
-        loaded = []
-        for saved, own in zip(state_dict["param_groups"], self.param_groups):
-            loaded.append(saved | {"rate": groups.loaded_rate(saved["rate"], own["rate"])})
-            for index, parameter in zip(saved["params"], own["params"]):
-                if (state := state_dict["state"].get(index)) and state["last"].shape != parameter.shape:
-                    raise ValueError(
-                        f"state_dict must fit a parameter of shape {tuple(parameter.shape)}, "
-                        f"got {tuple(state['last'].shape)}"
-                    )
-        super().load_state_dict({"state": state_dict["state"], "param_groups": loaded})
+        super().load_state_dict(stored.loaded(state_dict, self.param_groups))
         self._run, self._pending = dict(state_dict["run"]), None
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {
-            "_model": self._model,
-            "_loss": self._loss,
-            "_run": self._run,
-            "_team": self._team,
-            "_pending": None,
-        }
+        own = {name: getattr(self, name) for name in ("_model", "_loss", "_run", "_team")}
+        return super().__getstate__() | own | {"_pending": None}

@@ -13,7 +13,7 @@ from lipkern._capture import guard
 from lipkern._capture.chain import Chain
 from lipkern._capture.mlp import find_mlp
 from lipkern._capture.subject import Subject
-from lipkern._lipschitz.domains import checked_shape, first_layer_shape
+from lipkern._lipschitz.domains import sample_shape
 from lipkern._lipschitz.product import norm_product
 from lipkern._lipschitz.projection import project_graph
 from lipkern._training import rule
@@ -75,14 +75,11 @@ def project_(model: nn.Module, target: float, *, input_shape: int | Sequence[int
     """
     with guard.evaluating(model) if isinstance(model, nn.Module) else contextlib.nullcontext():
         subject, target = Subject(model), positive_number("target", target)
-        known = None if input_shape is None else checked_shape("input_shape", input_shape)
-        shape = known or first_layer_shape(model, "Pass input_shape.")
+        shape = sample_shape(model, input_shape)
         chain = find_mlp(subject, subject.batch(torch.empty(0, *shape), name="input_shape"))
-        return (
-            project_graph(subject, shape, target)
-            if isinstance(chain, str)
-            else _project_chain(subject, chain, shape, target)
-        )
+        if isinstance(chain, str):
+            return project_graph(subject, shape, target)
+        return _project_chain(subject, chain, shape, target)
 
 
 def _project_chain(subject: Subject, chain: Chain, shape: Sequence[int], target: float) -> float:
@@ -98,10 +95,8 @@ def _project_chain(subject: Subject, chain: Chain, shape: Sequence[int], target:
     if not names:
         raise UnsupportedModel("the model has no weight among its parameters to scale")
     weights = [subject.parameters[name].detach() for name in names]
-    limit, unknown = (
-        rule.Limit(target, "project", [], constant[None], True),
-        constant.new_full((1, len(names)), torch.inf),
-    )
+    limit = rule.Limit(target, "project", [], constant[None], True)
+    unknown = constant.new_full((1, len(names)), torch.inf)
     scaled, _ = rule.projected(limit, [weight[None] for weight in weights], unknown)
     with interrupts.deferred():
         for weight, value in zip(weights, scaled):

@@ -16,7 +16,7 @@ from lipkern.theory import (
     feature_lipschitz,
     predicted_ntk_diagonal,
 )
-from lipkern.theory._periodic_arguments import Std
+from lipkern.theory._arguments import Std
 
 _NAMES = {"cos": "cosine", "relu": "ReLU"}
 _COLOURS = {"cos": "C0", "relu": "C1"}

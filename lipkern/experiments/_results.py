@@ -37,6 +37,12 @@ def save(record: dict[str, Any], path: Path) -> None:
         partial.unlink(missing_ok=True)
 
 
+def checked_path(name: str, path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{name} must be a path, got {path!r}")
+    return Path(path)
+
+
 def load(path: str | os.PathLike[str]) -> dict[str, Any]:
     """A stored result, with its "name", "settings", "seed", "device", "versions" and "numbers".
 
@@ -47,8 +53,8 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
     0
     """
     try:
-        record = json.loads(Path(path).read_bytes())
-    except ValueError as error:
+        record = json.loads(checked_path("path", path).read_bytes())
+    except (ValueError, RecursionError) as error:
         raise ValueError(
             f"{path} must be a result of lipkern, got a file that is not JSON: {error}"
         ) from None

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from lipkern._base import extras
-from lipkern._base.errors import whole_number
+from lipkern._base.errors import flag, listed, whole_number
+from lipkern._base.values import checked_device
 from lipkern.experiments import _periodic_ntk, _results, _step_by_step, _super_fast_rates
 from lipkern.experiments._experiment import Experiment, Run
 
@@ -55,22 +56,27 @@ def reproduce(
     Returns:
         The JSON file of each, by name, for `load`.
 
-    >>> reproduce("margin-rates", quick=True)  # doctest: +SKIP
-    {'margin-rates': PosixPath('results/margin-rates-quick.json')}
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as out:
+    ...     reproduce("periodic-ntk-3", out=out, quick=True, progress=False)["periodic-ntk-3"].name
+    'periodic-ntk-3-quick.json'
     """
-    chosen = [*_EXPERIMENTS] if names is None else [names] if isinstance(names, str) else [*names]
-    if unknown := [name for name in chosen if name not in _EXPERIMENTS]:
+    names = [*_EXPERIMENTS] if names is None else names
+    chosen = [names] if isinstance(names, str) else listed("names", names, "experiments")
+    if unknown := [name for name in chosen if not isinstance(name, str) or name not in _EXPERIMENTS]:
         raise ValueError(f"unknown experiment {unknown[0]!r}; the known ones are {', '.join(_EXPERIMENTS)}")
     if whole_number("seed", seed, 0) >= 2**32:
         raise ValueError(f"seed must be under 2^32, got {seed}")
-    figures, folder, files = extras.require("matplotlib.figure", "plot"), Path(out), {}
+    device, quick, progress = checked_device(device), flag("quick", quick), flag("progress", progress)
+    folder, files = _results.checked_path("out", out), {}
+    figures = extras.require("matplotlib.figure", "plot")
     folder.mkdir(parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK):
         raise ValueError(f"out must be a folder that can be written to, got {folder}")
     for name in dict.fromkeys(chosen):
         experiment = _EXPERIMENTS[name]
         settings = experiment.settings | (experiment.quick if quick else {})
-        run = Run(name, settings, torch.device(device), int(seed), progress)
+        run = Run(name, settings, device, int(seed), progress)
         stem = name + "-quick" * quick + (f"-seed{seed}" if seed else "")
         files[name] = path = _results.place_for(run, folder, stem)
         if not (is_finished := path.exists()):

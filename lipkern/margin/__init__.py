@@ -1,12 +1,12 @@
 """The classifier, the data and the risks of "Super-fast Rates". Its bounds are in `lipkern.theory`."""
 
-from typing import TYPE_CHECKING, Any
+import typing as _typing
 
 from lipkern.margin._networks import fit_clipped_networks
 from lipkern.margin._risks import MarginProfile, bayes_risk, excess_risk, margin_profile
 from lipkern.margin._teachers import TeacherData, teacher_data, tent_teacher
 
-if TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from lipkern.margin._classifier import ClippedReLUClassifier
 
 __all__ = [
@@ -22,7 +22,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> _typing.Any:
     if name == "ClippedReLUClassifier":  # scikit-learn is optional, and slow to import
         from lipkern.margin._classifier import ClippedReLUClassifier
 

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from lipkern._base.arithmetic import plain_values
-from lipkern._base.errors import whole_number
+from lipkern._base.errors import flag, whole_number
 from lipkern._base.extras import require
+from lipkern._base.values import checked_device, real_tensor
 from lipkern.margin._networks import fit_clipped_networks
 
 _base: Any = require("sklearn.base", "margin")
@@ -60,9 +61,8 @@ class ClippedReLUClassifier(_base.ClassifierMixin, _base.BaseEstimator):
     def fit(self, X: Any, y: Any) -> "ClippedReLUClassifier":
         """Trains a new network on `X` [n, d] and `y` [n], and returns the estimator."""
         self.__dict__.pop("network_", None)  # a failed fit must not pair the old network with new features
-        if not isinstance(self.rescale, bool | np.bool_):
-            raise TypeError(f"rescale must be True or False, got {self.rescale!r}")
-        X, y = _validation.validate_data(self, _on_host(X), _on_host(y), dtype=np.float64)
+        flag("rescale", self.rescale)
+        X, y = _validation.validate_data(self, _on_host("X", X), _on_host("y", y), dtype=np.float64)
         classes, index = _two_classes(y)
         offset, scale = np.zeros(X.shape[1]), np.ones(X.shape[1])
         if self.rescale:
@@ -70,7 +70,7 @@ class ClippedReLUClassifier(_base.ClassifierMixin, _base.BaseEstimator):
             # A feature that is constant up to rounding would be blown up to pure noise.
             scale[scale <= 10 * np.finfo(float).eps * np.abs(offset)] = 1
         (network,) = fit_clipped_networks(
-            torch.from_numpy((X - offset) / scale)[None].to(self.device),
+            torch.from_numpy((X - offset) / scale)[None].to(checked_device(self.device)),
             2 * index[None] - 1,
             self.hidden,
             penalty=self.penalty,
@@ -86,7 +86,7 @@ class ClippedReLUClassifier(_base.ClassifierMixin, _base.BaseEstimator):
     def decision_function(self, X: Any) -> np.ndarray:
         """The network's output [n] in [-1, 1], an estimate of E[y | x] with `classes_[1]` as +1."""
         _validation.check_is_fitted(self)
-        X = _validation.validate_data(self, _on_host(X), dtype=np.float64, reset=False)
+        X = _validation.validate_data(self, _on_host("X", X), dtype=np.float64, reset=False)
         inputs = torch.from_numpy((X - self.offset_) / self.scale_)
         with plain_values(inputs.device):
             return self.network_(inputs)[:, 0].numpy()
@@ -103,7 +103,7 @@ class ClippedReLUClassifier(_base.ClassifierMixin, _base.BaseEstimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of `y` [n] that is predicted correctly."""
-        return float(super().score(X, _on_host(y), _on_host(sample_weight)))
+        return float(super().score(X, _on_host("y", y), _on_host("sample_weight", sample_weight)))
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "network_")
@@ -121,10 +121,11 @@ class ClippedReLUClassifier(_base.ClassifierMixin, _base.BaseEstimator):
         return whole_number("random_state", self.random_state, 0)
 
 
-def _on_host(value: Any) -> Any:
+def _on_host(name: str, value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
-    return (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
+    tensor = real_tensor(name, value)
+    return (tensor.double() if value.is_floating_point() else value).numpy(force=True)
 
 
 def _two_classes(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

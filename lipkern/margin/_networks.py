@@ -2,18 +2,28 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lipkern._base import memory
 from lipkern._base.arithmetic import without_autocast
-from lipkern._base.errors import finite_number, positive_number, whole_number
-from lipkern.margin._arrays import real_tensor
+from lipkern._base.errors import (
+    MOST_STEPS,
+    checked_seed,
+    checked_widths,
+    non_negative_number,
+    positive_number,
+    whole_number,
+)
+from lipkern._base.layers import count_parameters, linear_layer
+from lipkern._base.values import finite_tensor
 
 _Layer = tuple[Tensor, Tensor]  # weights [runs, out, in] and biases [runs, out, 1]
 _HIDDEN_GAIN, _OUTPUT_GAIN = 2.0, 0.08  # variance times fan-in; outputs start well inside the clip
+_OVERFLOW = "training overflowed: scale x to the unit cube, or lower lr, penalty or p"
 _OFF_KINK = 1e-4  # with a sample exactly on a kink, rounding would decide the first step
 
 
@@ -42,15 +52,16 @@ def fit_clipped_networks(
     [-1.0, 1.0]
     """
     x, y = _checked_data(x, y)
-    if isinstance(hidden, str) or not isinstance(hidden, Iterable):
-        raise TypeError(f"hidden must be a sequence of layer widths, such as (32,), got {hidden!r}")
-    widths = [x.shape[2], *(whole_number("each width in hidden", width, 1) for width in hidden), 1]
-    penalty = 0.5 / x.shape[1] if penalty is None else finite_number("penalty", penalty)
-    if penalty < 0:
-        raise ValueError(f"penalty must be at least 0, got {penalty}")
-    p, lr, steps = positive_number("p", p), positive_number("lr", lr), whole_number("steps", steps, 0)
+    widths = [x.shape[2], *checked_widths("hidden", hidden, 0), 1]
+    penalty = 0.5 / x.shape[1] if penalty is None else non_negative_number("penalty", penalty)
+    p, lr = positive_number("p", p), positive_number("lr", lr)
+    steps = whole_number("steps", steps, 0, MOST_STEPS)
     radius = math.inf if radius is None else _rounded_down(positive_number("radius", radius), x.dtype)
-    generator = torch.Generator().manual_seed(whole_number("seed", seed, 0))
+    if max(penalty * p, p, 10 * lr) >= torch.finfo(x.dtype).max:
+        raise ValueError(_OVERFLOW)
+    generator = torch.Generator().manual_seed(checked_seed(seed))
+    held = len(x), 8 * count_parameters(widths) + 3 * x.shape[1] * sum(widths)
+    memory.require_room("training", held, x.dtype, x.device, "Lower the widths in hidden, or pass less data.")
 
     with torch.inference_mode(False), torch.enable_grad(), without_autocast(x.device):
         # Samples go last: the layers are narrow, and the long axis is the one to vectorise.
@@ -70,13 +81,13 @@ def fit_clipped_networks(
                 optimizer.step()
                 theta.clamp_(-radius, radius)
         if not theta.isfinite().all():
-            raise ValueError("training overflowed: scale x to the unit cube, or lower lr, penalty or p")
+            raise ValueError(_OVERFLOW)
         layers = _layers(theta.detach(), widths)
         return [_network(layers, run) for run in range(len(x))]
 
 
 def _checked_data(x: Any, y: Any) -> tuple[Tensor, Tensor]:
-    x, y = real_tensor("x", x), real_tensor("y", y)
+    x, y = finite_tensor("x", x), finite_tensor("y", y)
     if x.ndim != 3 or not x.numel():
         raise ValueError(
             f"x must have shape [runs, n, d] with no empty axis, got {list(x.shape)}. "
@@ -133,8 +144,5 @@ def _outputs(layers: list[_Layer], x: Tensor) -> Tensor:
 def _network(layers: list[_Layer], run: int) -> nn.Sequential:
     modules: list[nn.Module] = []
     for weight, bias in layers:
-        linear = nn.Linear(weight.shape[2], weight.shape[1], device="meta")  # draws no random numbers
-        linear.weight = nn.Parameter(weight[run].clone())
-        linear.bias = nn.Parameter(bias[run, :, 0].clone())
-        modules += [linear, nn.ReLU()]
+        modules += [linear_layer(weight[run].clone(), bias[run, :, 0].clone()), nn.ReLU()]
     return nn.Sequential(*modules[:-1], nn.Hardtanh())

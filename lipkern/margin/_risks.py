@@ -7,9 +7,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lipkern.margin._arrays import real_tensor, regression_values, sample_values
+from lipkern._base.result import Result
+from lipkern._base.values import finite_tensor
 
 _TAIL = 10  # the noise exponent describes small values, so it is fitted to the smallest tenth
+
+
+def _sample_values(name: str, value: Any) -> Tensor:
+    """One number for each sample, [N] or a network's [N, 1], as [N] in float64."""
+    tensor = finite_tensor(name, value)
+    if tensor.ndim == 0 or not len(tensor) or tensor.shape[1:] not in ((), (1,)):
+        raise ValueError(f"{name} must have shape [N] or [N, 1] with N >= 1, got {list(tensor.shape)}")
+    return tensor.reshape(-1).double()
+
+
+def regression_values(name: str, value: Any) -> Tensor:
+    """Values of eta(x) = E[Y | x], for labels -1 and +1."""
+    eta = _sample_values(name, value)
+    if (largest := float(eta.abs().max())) > 1:
+        raise ValueError(f"{name} must lie in [-1, 1], as a mean of labels -1 and +1, got size {largest:g}")
+    return eta
 
 
 def bayes_risk(eta: Any) -> float:
@@ -29,17 +46,20 @@ def excess_risk(scores: Any, eta: Any) -> float:
     >>> excess_risk([0.3, 0.0], eta=[1.0, -0.5])
     0.25
     """
-    eta, scores = regression_values("eta", eta), sample_values("scores", scores)
+    eta, scores = regression_values("eta", eta), _sample_values("scores", scores)
     if len(scores) != len(eta):
         raise ValueError(f"scores must have the length of eta, {len(eta)} samples, got {len(scores)}")
     return float((eta.abs() * ((scores.to(eta.device) >= 0) != (eta >= 0))).mean())
 
 
-@dataclasses.dataclass(frozen=True)
-class MarginProfile:
+@dataclasses.dataclass(frozen=True, repr=False)
+class MarginProfile(Result):
     """`mass` [T] is the share of samples with |value| <= each of `thresholds` [T].
 
     `margin` is the smallest |value|, and `exponent` an estimate of q in Pr(|value| <= t) ~ C t^q.
+
+    >>> margin_profile([0.25, -0.5], thresholds=[0.3])
+    MarginProfile(thresholds=[0.3], mass=[0.5], margin=0.25, exponent=1.4427)
     """
 
     thresholds: Tensor
@@ -60,12 +80,12 @@ def margin_profile(values: Any, thresholds: Any = None) -> MarginProfile:
     >>> profile.mass.tolist(), profile.margin
     ([0.0, 0.5], 0.4)
     """
-    sizes = sample_values("values", values).abs().sort().values
+    sizes = _sample_values("values", values).abs().sort().values
     if len(sizes) < 2:
         raise ValueError("values must hold at least 2 samples, got 1")
     if thresholds is None:
         thresholds = torch.arange(101, dtype=torch.float64) / 100
-    thresholds = real_tensor("thresholds", thresholds).to(sizes, copy=True).contiguous()
+    thresholds = finite_tensor("thresholds", thresholds).to(sizes, copy=True).contiguous()
     if (thresholds < 0).any():
         raise ValueError(f"thresholds must be at least 0, got {float(thresholds.min())}")
     mass = torch.searchsorted(sizes, thresholds, right=True).double() / len(sizes)

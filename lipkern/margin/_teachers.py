@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lipkern._base.errors import finite_number, optional_callable, whole_number
-from lipkern.margin._arrays import real_tensor, regression_values
+from lipkern._base import arithmetic, memory, wrappers
+from lipkern._base.errors import checked_seed, finite_number, optional_callable, whole_number
+from lipkern._base.values import finite_tensor
+from lipkern.margin._risks import regression_values
 
 _LEAST_DRAW = 1024
 _RAREST = 1000  # rejection gives up when it keeps fewer than one input in this many
@@ -16,7 +18,11 @@ _FAIR_TRIAL = 100_000  # inputs drawn before it may give up
 
 
 class TeacherData(NamedTuple):
-    """Inputs `x` [n, features], labels `y` [n] of -1 and +1, and `eta` [n] = E[y | x]."""
+    """Inputs `x` [n, features], labels `y` [n] of -1 and +1, and `eta` [n] = E[y | x].
+
+    >>> teacher_data(tent_teacher, 5, 2).eta.shape
+    torch.Size([5])
+    """
 
     x: Tensor
     y: Tensor
@@ -31,7 +37,7 @@ def tent_teacher(x: Any) -> Tensor:
     >>> tent_teacher(torch.tensor([[0.5, 1.0], [0.0, 0.0]]))
     tensor([ 0.9000, -0.9000])
     """
-    x = real_tensor("x", x)
+    x = finite_tensor("x", x)
     if x.ndim != 2 or x.shape[1] != 2:
         raise ValueError(f"x must have shape [N, 2], got {list(x.shape)}")
     return 1.2 * (x[:, 1] - (x[:, 0] - 0.5).abs() - 0.25)
@@ -56,11 +62,14 @@ def teacher_data(
     n, features = whole_number("n", n, 1), whole_number("features", features, 1)
     if margin is not None and not 0 <= (margin := finite_number("margin", margin)) < 1:
         raise ValueError(f"margin must lie in [0, 1), got {margin}")
-    generator = torch.Generator().manual_seed(whole_number("seed", seed, 0))
+    generator = torch.Generator().manual_seed(checked_seed(seed))
     like = torch.empty(0)
     if isinstance(teacher, nn.Module):
+        with arithmetic.LOCK:
+            teacher = copy.deepcopy(wrappers.unwrapped(teacher)).eval()
         like = next(teacher.parameters(), like)
-        teacher = copy.deepcopy(teacher).eval()
+    held = 4, max(n, _LEAST_DRAW), features + 4
+    memory.require_room("the data", held, like.dtype, like.device, "Lower n or features.")
 
     inputs, values, kept, drawn = [], [], 0, 0
     while kept < n:

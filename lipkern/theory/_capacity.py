@@ -1,13 +1,13 @@
 """The size of a class of ReLU networks with bounded parameters, in logarithms."""
 
 import dataclasses
-import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from lipkern._base.errors import positive_number, whole_number
+from lipkern._base.errors import checked_widths, flag, positive_number
+from lipkern._base.layers import count_parameters
 
 LOG_2 = math.log(2)
 
@@ -33,21 +33,18 @@ class NetworkClass:
 
     @classmethod
     def of(cls, widths: Sequence[int], radius: float) -> "NetworkClass":
-        if isinstance(widths, str) or not isinstance(widths, Iterable):
-            raise TypeError(f"widths must be a sequence of integers, such as (2, 8, 1), got {widths!r}")
-        sizes = [whole_number("each of widths", width, 1) for width in widths]
-        if len(sizes) < 2 or sizes[-1] != 1:
+        sizes = checked_widths("widths", widths, most=math.inf)
+        if sizes[-1] != 1:
             raise ValueError(f"widths must run from the inputs to one output, as (2, 8, 1) does, got {sizes}")
-        count = sum(fan_out * (fan_in + 1) for fan_in, fan_out in itertools.pairwise(sizes))
         log_radius = math.log(positive_number("radius", radius))
-        return cls([math.log(size) for size in sizes], math.log(count), log_radius)
+        return cls([math.log(size) for size in sizes], math.log(count_parameters(sizes)), log_radius)
 
     @property
     def depth(self) -> int:
         return len(self.log_widths) - 1
 
     def log_lipschitz(self, exact: bool) -> float:
-        if not exact:
+        if not flag("exact", exact):
             depth, log_width = self.depth, max(self.log_widths)
             return math.log(2 * depth**2) + (depth - 1) * max(0, self.log_radius) + depth * log_width
         # A unit's largest value and slope, both reached with every input at 1 and every parameter at R.
@@ -76,7 +73,7 @@ def parameter_lipschitz(
     (49, 512)
     """
     logarithm = NetworkClass.of(widths, radius).log_lipschitz(exact)
-    return logarithm if log else exp_or_inf(logarithm)
+    return logarithm if flag("log", log) else exp_or_inf(logarithm)
 
 
 def log_covering_number(

@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lipkern import _paths as paths
 from lipkern._base import memory
 from lipkern._base.data import Array, Batch, call_model, checked_chunk_size
 from lipkern._base.distributed import Team
-from lipkern._base.errors import finite_number, positive_number
+from lipkern._base.errors import non_negative_number, positive_number
+from lipkern._base.values import real_tensor
 from lipkern._capture import guard
 from lipkern._capture.rules import refuse_random
 from lipkern._capture.subject import Subject
 from lipkern._ntk.iterative import top_eigenpairs
-from lipkern.theory._regression import real_tensor
 
 _RTOL = 1e-6
 
@@ -35,10 +36,7 @@ def convergence_bound(
     >>> convergence_bound(2.0, [0.25] * 100, smoothness=4)
     0.16
     """
-    if (initial_loss := finite_number("initial_loss", initial_loss)) < 0:
-        raise ValueError(f"initial_loss must be at least 0, as the bound assumes, got {initial_loss}")
-    if isinstance(step_sizes, list | tuple):
-        step_sizes = torch.tensor(step_sizes, dtype=torch.float64)
+    initial_loss = non_negative_number("initial_loss", initial_loss)
     sizes = real_tensor("step_sizes", step_sizes)
     if sizes.ndim not in (1, 2) or not sizes.numel():
         raise ValueError(f"step_sizes must be [steps] or [steps, blocks], got shape {tuple(sizes.shape)}")
@@ -97,6 +95,7 @@ def local_smoothness(model: nn.Module, x: Any, y: Array, *, chunk_size: int | No
     names, batch = subject.trainable(), subject.batch(x, real_tensor("y", y))
     if not batch.size:
         raise ValueError("x must hold at least one sample, got none")
+    paths.choose(subject, batch)  # names a first layer that the samples do not fit
     size = sum(subject.parameters[name].numel() for name in names)
     step = checked_chunk_size(chunk_size) or memory.samples_per_chunk(8 * size, subject.device)
     with guard.session(subject) as session:

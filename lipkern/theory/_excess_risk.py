@@ -5,13 +5,18 @@ import math
 import numbers
 from collections.abc import Sequence
 
-from lipkern._base.errors import finite_number, positive_number
+from lipkern._base.errors import finite_number, non_negative_number, positive_number
+from lipkern._base.result import Result
 from lipkern.theory._capacity import LOG_2, NetworkClass, exp_or_inf, log_sum
 
 
-@dataclasses.dataclass(frozen=True)
-class ExcessRiskBound:
-    """Natural logarithms of a bound, of its sampling term T, and of the largest penalty that it covers."""
+@dataclasses.dataclass(frozen=True, repr=False)
+class ExcessRiskBound(Result):
+    """Natural logarithms of a bound, of its sampling term T, and of the largest penalty that it covers.
+
+    >>> network_teacher_bound(9, (2, 8, 1), 1, margin=0.3, separation=1, separation_exponent=2).vacuous
+    True
+    """
 
     log_value: float
     log_sampling_term: float
@@ -83,8 +88,7 @@ def log_penalty_weight(networks: NetworkClass, p: float) -> float:
 
 
 def _log_non_negative(name: str, value: float) -> float:
-    if (value := finite_number(name, value)) < 0:
-        raise ValueError(f"{name} must be at least 0, got {value}")
+    value = non_negative_number(name, value)
     return math.log(value) if value else -math.inf
 
 

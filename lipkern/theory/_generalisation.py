@@ -2,7 +2,7 @@
 
 import math
 
-from lipkern._base.errors import finite_number, one_of, positive_number, whole_number
+from lipkern._base.errors import is_infinity, non_negative_number, one_of, positive_number, whole_number
 from lipkern.theory._planning import failure_probability
 
 
@@ -40,9 +40,8 @@ def generalisation_bound(
     >>> round(generalisation_bound(1, samples=10**6, input_dim=1, diameter=1, delta=0.05), 4)
     0.0137
     """
-    if (lipschitz := finite_number("lipschitz", lipschitz)) < 0:
-        raise ValueError(f"lipschitz must be at least 0, got {lipschitz}")
-    if isinstance(diameter, float) and diameter == math.inf:
+    lipschitz = non_negative_number("lipschitz", lipschitz)
+    if is_infinity(diameter):
         raise ValueError("diameter must be finite: the bound assumes that (x, y) has bounded support")
     samples, dimension = whole_number("samples", samples, 1), whole_number("input_dim", input_dim, 1) + 1
     one_of("method", method, ("dyadic", "paper"))

@@ -8,11 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lipkern._base import linalg
 from lipkern._base.data import Array
 from lipkern._base.errors import UnsupportedModel, positive_number
+from lipkern._base.layers import linear_layer
+from lipkern._base.result import Result
+from lipkern._base.values import finite_tensor
+from lipkern._capture.subject import Subject
 from lipkern._ntk.dense import empirical_ntk
 from lipkern.nn import Cos, Sin
-from lipkern.theory._periodic_arguments import finite_rows, labels_like, linear_layer, sequential_modules
+from lipkern.theory._arguments import finite_rows, labels_like, sequential_modules
 
 _ELEMENTWISE = (Cos, Sin, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Softplus, nn.Tanh, nn.Sigmoid)
 # How far the weights move, as a share of their norm. Curvature spoils the long moves, and rounding the short.
@@ -21,8 +26,8 @@ _MOVES = [10 ** (-half / 2) for half in range(4, 29)]
 _Values = dict[Tensor, Tensor]  # a float64 value for each of the model's parameters
 
 
-@dataclasses.dataclass(frozen=True)
-class MemorisingNetwork:
+@dataclasses.dataclass(frozen=True, repr=False)
+class MemorisingNetwork(Result):
     """The float64 `model`, the `step` h of its difference quotient, and its largest absolute `error`.
 
     >>> model = nn.Sequential(nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, 1))
@@ -81,8 +86,8 @@ def _difference_quotient(
 def _kernel_solve(kernel: Tensor, labels: Tensor) -> Tensor:
     if not kernel.isfinite().all():
         raise ValueError("model must have a finite kernel on x, got NaN or infinity")
-    values, vectors = torch.linalg.eigh(kernel)
-    if (rank := int((values > len(values) * torch.finfo(values.dtype).eps * values[-1]).sum())) < len(values):
+    values, vectors = linalg.eigh(kernel)
+    if (rank := int(linalg.without_noise(values).count_nonzero())) < len(values):
         raise ValueError(
             f"Theorem 5.1 assumes a positive definite kernel, got rank {rank} of {len(values)}. "
             "Widen the model, or remove repeated samples from x. Without biases, cosine takes -x for x."
@@ -110,7 +115,10 @@ def memorising_network(model: nn.Module, x: Array, y: Array, *, rtol: float = 1e
     tensor([ 1., -2.,  3.], dtype=torch.float64)
     """
     modules, rtol = _checked_modules(model), positive_number("rtol", rtol)
-    values: _Values = {key: key.detach().to(torch.float64, copy=True) for key in model.parameters()}
+    parameters = Subject(model).parameters.values()
+    values: _Values = {key: key.detach().to(torch.float64, copy=True) for key in parameters}
+    for value in values.values():
+        finite_tensor("the model's weights", value)
     first = next(iter(values))
     inputs = finite_rows("x", x, first.shape[1]).to(first.device)
     leaves: _Values = {

@@ -3,14 +3,16 @@
 import dataclasses
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from lipkern._base import memory
 from lipkern._base.data import Array
+from lipkern._base.linalg import semidefinite_eigenvalues
+from lipkern._base.result import Result
 from lipkern._lipschitz.domains import Box
 from lipkern._lipschitz.lower import LowerBound, lipschitz_lower
 from lipkern._ntk.spectrum import ntk_spectrum
-from lipkern.theory._periodic_arguments import (
+from lipkern.theory._arguments import (
     finite_rows,
     finite_values,
     hidden_layer,
@@ -18,8 +20,8 @@ from lipkern.theory._periodic_arguments import (
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class FeatureBounds:
+@dataclasses.dataclass(frozen=True, repr=False)
+class FeatureBounds(Result):
     """`gershgorin` <= `centred` <= `smallest`, the least eigenvalue of F F^T. A negative bound says nothing.
 
     >>> feature_bounds(torch.eye(2), torch.ones(2)).smallest
@@ -31,12 +33,17 @@ class FeatureBounds:
     gershgorin: float
 
 
+def _gram(rows: Tensor) -> Tensor:
+    held = 2, len(rows), len(rows)
+    memory.require_room("the Gram matrix with a copy", held, rows.dtype, rows.device, "Pass fewer samples.")
+    return finite_values("the rows' Gram matrix", rows @ rows.T)
+
+
 def least_gram_eigenvalue(rows: Tensor) -> float:
     """Of rows @ rows.T, and 0 where it is rounding noise."""
     if rows.shape[1] < len(rows):
         return 0.0
-    least, largest = torch.linalg.eigvalsh(rows @ rows.T)[[0, -1]].tolist()
-    return least if least > len(rows) * torch.finfo(rows.dtype).eps * largest else 0.0
+    return semidefinite_eigenvalues(_gram(rows))[0].item()
 
 
 def feature_bounds(features: Array, mean: Array) -> FeatureBounds:
@@ -58,7 +65,7 @@ def feature_bounds(features: Array, mean: Array) -> FeatureBounds:
     centre = centre.to(rows.device)
     centred, direction = rows - centre, centre / centre.abs().max()
     along_mean = ((centred @ direction).square().sum() / direction.square().sum()).item()
-    gram = centred @ centred.T
+    gram = _gram(centred)
     discs = (2 * gram.diagonal() - gram.abs().sum(1)).min().item()
     return FeatureBounds(
         least_gram_eigenvalue(rows), least_gram_eigenvalue(centred) - along_mean, discs - along_mean

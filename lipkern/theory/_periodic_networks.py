@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from lipkern._base.data import Array
-from lipkern._base.errors import one_of, positive_number, whole_number
+from lipkern._base.errors import checked_seed, checked_widths, one_of
+from lipkern._base.layers import linear_layer, require_room_for
 from lipkern.nn import Cos, Sin
-from lipkern.theory._periodic_arguments import Std, checked_widths, finite_rows, layer_stds, linear_layer
+from lipkern.theory._arguments import Std, bounded_scale, finite_rows, layer_stds
 
 # Data that the user draws from the same seed must not repeat the first layer's weights.
 _WEIGHT_STREAM = 0x6E746B
@@ -17,7 +18,7 @@ _WEIGHT_STREAM = 0x6E746B
 
 def _checked_frequency(activation: str, s: float) -> float:
     one_of("activation", activation, ("cos", "sin", "relu"))
-    if (s := positive_number("s", s)) != 1 and activation == "relu":
+    if (s := bounded_scale("s", s)) != 1 and activation == "relu":
         raise ValueError(f"s must be 1 with activation='relu', which has no frequency, got {s}")
     return s
 
@@ -41,8 +42,9 @@ def coordinate_network(
       (2): Linear(in_features=64, out_features=1, bias=False)
     )
     """
-    widths, s = checked_widths(widths), _checked_frequency(activation, s)
-    generator = np.random.default_rng([whole_number("seed", seed, 0), _WEIGHT_STREAM])
+    widths, s = checked_widths("widths", widths), _checked_frequency(activation, s)
+    require_room_for(widths)
+    generator = np.random.default_rng([checked_seed(seed), _WEIGHT_STREAM])
     modules: list[nn.Module] = []
     for fan_in, width, beta in zip(widths, widths[1:], layer_stds(std, widths)):
         weight = torch.as_tensor(
@@ -64,7 +66,7 @@ def predicted_ntk_diagonal(
     >>> predicted_ntk_diagonal([400, 6400, 400, 1], torch.ones(1, 400), s=5).round()
     tensor([330200.], dtype=torch.float64)
     """
-    widths, s = checked_widths(widths), _checked_frequency(activation, s)
+    widths, s = checked_widths("widths", widths), _checked_frequency(activation, s)
     stds = layer_stds(std, widths)
     features = finite_rows("x", x, widths[0]).square().sum(1)  # the squared norm of a layer's input
     kernel = features  # of one pre-activation with itself

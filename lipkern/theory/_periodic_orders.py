@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from lipkern._base.data import Array
-from lipkern._base.errors import one_of, positive_number
-from lipkern.theory._periodic_arguments import (
+from lipkern._base.errors import checked_widths, listed, one_of, positive_number
+from lipkern._base.result import Result
+from lipkern.theory._arguments import (
     Std,
-    checked_widths,
+    bounded_scale,
     finite_rows,
     hidden_layer,
     layer_stds,
-    listed,
 )
 from lipkern.theory._periodic_bounds import least_gram_eigenvalue
 
@@ -30,8 +30,8 @@ _SOURCES = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class GrowthCurve:
+@dataclasses.dataclass(frozen=True, repr=False)
+class GrowthCurve(Result):
     """`values` [networks] is float64. `label` names the printed result, for a legend.
 
     >>> growth_curve("ntk_upper", [[4, 8, 1]], 1.0).label
@@ -46,7 +46,7 @@ class _Orders:
     """The paper's symbols for one network, indexed by layer from 1."""
 
     def __init__(self, widths: Any, s: float, std: Std) -> None:
-        self.n, self.s = checked_widths(widths), positive_number("s", s)
+        self.n, self.s = checked_widths("widths", widths), bounded_scale("s", s)
         self.depth, stds = len(self.n) - 1, layer_stds(std, self.n)
         if max(stds) > 1:
             raise ValueError(f"the paper assumes beta_k <= 1, so std must be at most 1, got {max(stds):.4g}")
@@ -92,7 +92,8 @@ class _Orders:
     def lipschitz(self, k: int) -> float:
         if 1 in self.n[1:k]:
             raise ValueError(f"Assumption A4 takes ln n_l, so hidden widths must exceed 1, got {self.n}")
-        return math.sqrt(self.s**k * self.b[k] * self.roots(1, k) * self.logs_over_narrowest(k))
+        frequency = math.prod([self.s] * k)  # a power would raise where this gives infinity
+        return math.sqrt(frequency * self.b[k] * self.roots(1, k) * self.logs_over_narrowest(k))
 
     def order(self, quantity: str, layer: int | None, x: Any) -> float:
         k = hidden_layer(layer, self.depth)
@@ -145,11 +146,13 @@ def growth_curve(
         raise ValueError("sweep must hold the widths of at least one network, got none")
     if layer is not None and quantity.startswith("ntk"):
         raise ValueError(f"layer must be None for {quantity!r}, which sums over the layers, got {layer!r}")
-    data = list(x) if isinstance(x, Sequence) else [x] * len(networks)
+    data = listed("x", x, "arrays") if isinstance(x, Sequence) else [x] * len(networks)
     if len(data) != len(networks):
         raise ValueError(f"x must be one array, or one for each of {len(networks)} networks, got {len(data)}")
     orders = [_Orders(widths, s, std).order(quantity, layer, own) for widths, own in zip(networks, data)]
     values = torch.tensor(orders, dtype=torch.float64)
+    if not 0 < orders[0] < math.inf:
+        raise ValueError(f"the first network's order must lie in the range of a float, got {orders[0]}")
     return GrowthCurve(f"{_SOURCES[quantity]} (printed order, scaled)", first * (values / values[0]))
 
 

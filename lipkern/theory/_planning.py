@@ -6,20 +6,22 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from lipkern._base import arithmetic
-from lipkern._base.errors import positive_number, whole_number
+from lipkern._base.errors import MOST_STEPS, checked_widths, is_infinity, positive_number, whole_number
+from lipkern._base.result import Result
 from lipkern._capture.subject import Subject
-from lipkern._lipschitz.domains import checked_shape, first_layer_shape
+from lipkern._lipschitz.domains import sample_shape
 from lipkern._lipschitz.product import largest_slope, spectral_bounds
 from lipkern._training.groups import RateFunction, rate_at
 from lipkern._training.structure import chain_of
 from lipkern.rates import Rate
-from lipkern.theory._regression import checked_widths
 
 Shape = int | Sequence[int] | None
 _ROOM_FOR_ROUNDING = 1e-5
+_BLOCK = 1 << 16  # steps whose rates are summed at once
 
 
 def failure_probability(delta: Any) -> float:
@@ -28,8 +30,8 @@ def failure_probability(delta: Any) -> float:
     return number
 
 
-@dataclasses.dataclass(frozen=True)
-class TrainingBounds:
+@dataclasses.dataclass(frozen=True, repr=False)
+class TrainingBounds(Result):
     """Bounds on the Lipschitz constant, on each weight's spectral norm, and on every single parameter.
 
     >>> from lipkern.rates import Constant
@@ -63,11 +65,7 @@ class _Start(NamedTuple):
 
 def _start_of_model(model: nn.Module, input_shape: Shape) -> _Start:
     subject = Subject(model)
-    shape = (
-        first_layer_shape(model, "Pass input_shape=.")
-        if input_shape is None
-        else checked_shape("input_shape", input_shape)
-    )
+    shape = sample_shape(model, input_shape)
     chain, moving = chain_of(subject, shape), subject.trainable()
     network = chain.network
     with arithmetic.plain_values(subject.device):
@@ -112,9 +110,12 @@ def _travel_per_scale(rate: RateFunction, samples: int, epochs: float) -> float:
     if isinstance(rate, type) or not callable(rate):
         raise TypeError(f"rate must be a rate function, since plain descent has no such bound, got {rate!r}")
     samples = whole_number("samples", samples, 1)
-    if not (isinstance(epochs, float) and epochs == math.inf):
-        steps = range(1, whole_number("epochs", epochs, 0) + 1)
-        return 2 * math.fsum(rate_at(rate, t) for t in steps) / samples
+    if not is_infinity(epochs):
+        steps = range(1, whole_number("epochs", epochs, 0, MOST_STEPS) + 1)
+        if not isinstance(rate, Rate):
+            return 2 * math.fsum(rate_at(rate, t) for t in steps) / samples
+        blocks = (torch.arange(t, min(t + _BLOCK, steps.stop)) for t in steps[::_BLOCK])
+        return 2 * math.fsum(rate(block).sum().item() for block in blocks) / samples
     if not isinstance(rate, Rate):
         raise ValueError("epochs=inf needs a rate from lipkern.rates, which is known never to increase")
     return 2 * (rate(1) + rate.integral(math.inf) - rate.integral(1)) / samples

@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 from lipkern._base.errors import finite_number, positive_number, whole_number
+from lipkern._base.result import Result
 from lipkern.theory._capacity import LOG_2, NetworkClass, exp_or_inf, log_sum
 from lipkern.theory._excess_risk import (
     ExcessRiskBound,
@@ -15,21 +16,32 @@ from lipkern.theory._excess_risk import (
 )
 
 _LOG_WHOLE = 53 * LOG_2  # every float above this is an integer
+_LARGEST = 10**5  # of features and smoothness, which are exponents of exact integers
+_DEEPEST = 10**6
 _ROUNDING = 1e-14  # of exp(log(k)), which must not round a whole k up to k + 1
 
 
-@dataclasses.dataclass(frozen=True)
-class ApproximationSizes:
-    """A ReLU network of this `width` and `depth` comes within `error` of the function, in the sup norm."""
+@dataclasses.dataclass(frozen=True, repr=False)
+class ApproximationSizes(Result):
+    """A ReLU network of this `width` and `depth` comes within `error` of the function, in the sup norm.
+
+    >>> approximation_sizes(1, 1, base_width=1, base_depth=1)
+    ApproximationSizes(width=459, depth=110, error=1360)
+    """
 
     width: int
     depth: int
     error: float
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class SmoothTeacherBound(ExcessRiskBound):
-    """The bound falls as n^-`exponent`, for `alpha` under `alpha_limit`, with networks of these sizes."""
+    """The bound falls as n^-`exponent`, for `alpha` under `alpha_limit`, with networks of these sizes.
+
+    >>> assumed = dict(alpha=0.04, margin=0.3, separation=1, separation_exponent=2)
+    >>> smooth_teacher_bound(10**500, 2, 4, **assumed).exponent
+    0.02
+    """
 
     exponent: float
     alpha_limit: float
@@ -51,7 +63,10 @@ def approximation_sizes(
     >>> sizes.width, sizes.depth, round(sizes.error, 5)
     (25704, 1730, 0.00097)
     """
-    d, s = whole_number("features", features, 1), whole_number("smoothness", smoothness, 1)
+    d, s = (
+        whole_number("features", features, 1, _LARGEST),
+        whole_number("smoothness", smoothness, 1, _LARGEST),
+    )
     w0, l0 = whole_number("base_width", base_width, 1), whole_number("base_depth", base_depth, 1)
     numerator, denominator = math.log2(8 * w0).as_integer_ratio()  # the width may overflow a float
     width = -(-17 * s ** (d + 1) * 3**d * d * (w0 + 2) * numerator // denominator)
@@ -92,7 +107,7 @@ def smooth_teacher_bound(
     (False, 0.02, 8, '2e-10')
     """
     log_n, growth = log_samples(n), Separation.of(separation, separation_exponent)
-    d, l0 = whole_number("features", features, 1), whole_number("base_depth", base_depth, 2)
+    d, l0 = whole_number("features", features, 1, _LARGEST), whole_number("base_depth", base_depth, 2)
     p, alpha = positive_number("p", p), positive_number("alpha", alpha)
     if (s := finite_number("smoothness", smoothness)) < 1:
         raise ValueError(f"smoothness must be at least 1, got {s}")
@@ -102,7 +117,7 @@ def smooth_teacher_bound(
     if alpha >= alpha_limit:
         raise ValueError(f"Theorem 3 assumes alpha < {alpha_limit:.6g} at this smoothness, got {alpha}")
 
-    exponent = alpha / growth.exponent
+    exponent = positive_number("alpha / separation_exponent", alpha / growth.exponent)
     log_error = -exponent * log_n
     if margin is not None:
         log_threshold = math.log(hard_margin(margin)) - LOG_2
@@ -120,6 +135,10 @@ def smooth_teacher_bound(
         exponent *= min(1, float(noise_exponent) / 2)
 
     depth, log_width = _assumed_sizes(d, s, l0, math.log(positive_number("norm", norm)) - log_error)
+    if depth > _DEEPEST:
+        raise ValueError(
+            f"features, smoothness and base_depth must give a depth of at most {_DEEPEST:,}, got {depth:.3g}"
+        )
     log_count = math.log(depth) + log_sum(2 * log_width, log_width)
     log_radius = math.log(positive_number("solution_radius", solution_radius)) + log_count / p
     networks = NetworkClass([math.log(d), *[log_width] * (depth - 1), 0], log_count, log_radius)

@@ -238,7 +238,7 @@ Y = torch.ones(3)
         (lambda: theory.growth_curve("ntk_upper", [[2, 8, 1]], 1, std=2), ValueError, "beta_k <= 1"),
         (lambda: theory.growth_curve("ntk_upper", [[2, 8, 2]], 1), ValueError, "one output"),
         (lambda: theory.growth_curve("ntk_upper", [[2, 8, 1]], 1, layer=1), ValueError, "layer"),
-        (lambda: theory.growth_curve("ntk_lower", [[2, 8, 1]], 1), TypeError, "x must be"),
+        (lambda: theory.growth_curve("ntk_lower", [[2, 8, 1]], 1), TypeError, "x must hold real numbers"),
         (lambda: theory.growth_curve("ntk_lower", [[2, 2, 1]], 1, x=X), ValueError, "wide layer"),
         (lambda: theory.growth_curve("feature_eigenvalue", [[2, 2, 1]], 1, x=X), ValueError, "is wide"),
     ],

@@ -46,9 +46,8 @@ def _image(weight: np.ndarray, bias: np.ndarray, low: np.ndarray, high: np.ndarr
     rounding = (len(low) + 4) * np.finfo(float).eps
     low, high, margin = low - rounding * abs(low), high + rounding * abs(high), rounding * abs(bias)
     positive, negative = np.maximum(weight, 0), np.minimum(weight, 0)
-    return positive @ low + negative @ high + (bias - margin), positive @ high + negative @ low + (
-        bias + margin
-    )
+    least, most = positive @ low + negative @ high, positive @ high + negative @ low
+    return least + (bias - margin), most + (bias + margin)
 
 
 class Gates:

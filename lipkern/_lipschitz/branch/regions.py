@@ -25,10 +25,9 @@ def tighten(box: Pair, normals: np.ndarray, offsets: np.ndarray) -> Pair | None:
         if (most < 0).any():
             return None
         steps = most[:, None] / normals
-        low, high = (
-            np.fmax(low, np.where(normals > 0, high - steps, -np.inf).max(0)),
-            np.fmin(high, np.where(normals < 0, low - steps, np.inf).min(0)),
-        )
+        raised = np.where(normals > 0, high - steps, -np.inf).max(0)
+        lowered = np.where(normals < 0, low - steps, np.inf).min(0)
+        low, high = np.fmax(low, raised), np.fmin(high, lowered)
     return low, high
 
 
@@ -108,9 +107,8 @@ class Region:
         if result.status != 0:
             return Finding()
         shares = (-result.ineqlin.marginals).clip(min=0)
-        most = ((shares @ self._normals)[:, None] * ends).max(1).sum() + shares @ (
-            self._offsets + self._doubt
-        )
+        most = ((shares @ self._normals)[:, None] * ends).max(1).sum()
+        most += shares @ (self._offsets + self._doubt)
         if most < 0:  # a sum of the half-spaces that no point of the box satisfies
             return Finding(is_empty=True)
         if (slack := result.x[-1]) <= 0:
