@@ -95,10 +95,10 @@ class Batch:
             yield slice(start, start + step), self.take(start, start + step)
 
     def inputs(self) -> Any:
-        return self.x if self._is_ready(self.x) else map_arrays(self._convert, self.x)
+        return self.x if self.is_ready(self.x) else map_arrays(self._convert, self.x)
 
     def targets(self) -> Any:
-        return self.y if self._is_ready(self.y) else map_arrays(self._convert_target, self.y)
+        return self.y if self.is_ready(self.y) else map_arrays(self._convert_target, self.y)
 
     def sample(self, index: int) -> tuple[Any, Any]:
         """Copies of one sample and its target, which the model may change. Zeros in an empty batch."""
@@ -126,7 +126,8 @@ class Batch:
         """That of one sample of the single input."""
         return None if (single := self.single_input()) is None else tuple(single.shape[1:])
 
-    def _is_ready(self, value: Any) -> bool:
+    def is_ready(self, value: Any) -> bool:
+        """Whether it is a tensor that needs no conversion."""
         return (
             type(value) is Tensor
             and value.dtype is self.dtype

@@ -1,6 +1,6 @@
 """An MLP, built up one operation at a time."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,9 +32,9 @@ class Prefix(NamedTuple):
     layers: tuple[Layer, ...] = ()
 
     def linear(self, shape: tuple[int, ...], layer: Layer, argument: str) -> "Prefix":
-        if layer.weight.ndim != 2 or not layer.weight.numel():
+        if len(size := layer.weight.shape) != 2 or 0 in size:
             raise Declined("a weight is empty or not a matrix")
-        out, needed = layer.weight.shape[::-1] if layer.transposed else layer.weight.shape
+        out, needed = size[::-1] if layer.transposed else size
         if not self.layers and shape and shape[-1] != needed:
             raise WrongWidth(
                 f"{argument} must have {needed} features per sample, the width of the model's first linear "
@@ -99,22 +99,27 @@ def _name_of(tensor: Tensor | None, subject: Subject) -> str | None:
     return name
 
 
-def finished(prefix: Prefix, output_shape: tuple[int, ...], subject: Subject) -> Chain:
-    if not (layers := prefix.layers):
+def finished(
+    prefix: Prefix, output_shape: tuple[int, ...], subject: Subject, shares_activations: bool
+) -> Chain:
+    if not prefix.layers:
         raise Declined("the model has no linear layer")
-    names = [_name_of(tensor, subject) for layer in layers for tensor in layer[:2]]
-
-    def held(tensor: Any) -> Any:
-        """A constant is rounded only now, and to the precision of the kernels."""
-        return tensor if tensor is None or id(tensor) in subject.names else tensor.to(subject.result_dtype)
-
-    layers = tuple(layer._replace(weight=held(layer.weight), bias=held(layer.bias)) for layer in layers)
-    named = [name for name in names if name]
+    network, transposed = Network([], [], []), []
+    names: list[str | None] = []
+    for weight, bias, activation, is_transposed in prefix.layers:
+        names += _name_of(weight, subject), _name_of(bias, subject)
+        # A constant is rounded only now, and to the precision of the kernels.
+        if not names[-2]:
+            weight = weight.to(subject.result_dtype)
+        if not names[-1] and bias is not None:
+            bias = bias.to(subject.result_dtype)
+        if is_transposed:
+            weight = weight.detach().T.contiguous()
+            transposed.append(names[-2])
+        network.weights.append(weight)
+        network.biases.append(bias if bias is None or bias.ndim == 1 else bias.detach()[0])
+        network.activations.append(activation)
+    named = [*filter(None, names)]
     if len(set(named)) < len(named):
         raise Declined(f"the parameter {max(named, key=named.count)!r} is used more than once")
-    weights = [layer.weight.detach().T.contiguous() if layer.transposed else layer.weight for layer in layers]
-    biases = [bias if bias is None or bias.ndim == 1 else bias.detach()[0] for _, bias, _, _ in layers]
-    transposed = frozenset(name for name, layer in zip(names[::2], layers) if layer.transposed)
-    return Chain(
-        Network(weights, biases, [layer.activation for layer in layers]), names, output_shape, transposed
-    )
+    return Chain(network, names, output_shape, frozenset(transposed), shares_activations)

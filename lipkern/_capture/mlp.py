@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lipkern._base import arithmetic
 from lipkern._base.data import Batch, arrays_in
-from lipkern._capture.chain import Chain, Layer, Prefix, WrongWidth, finished
+from lipkern._capture.chain import LINEAR, Chain, Layer, Prefix, WrongWidth, finished
 from lipkern._capture.recorder import Declined, Recorder, call_name, spellings
 from lipkern._capture.rules import Selector
 from lipkern._capture.sequential import GELUS, read_sequential
@@ -48,10 +48,9 @@ class _MlpRecorder(Recorder[_Value]):
     def on_call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not torch.is_grad_enabled():
             raise Declined("part of the forward pass runs without autograd, or in a custom autograd.Function")
-        if func not in _RULES or "out" in kwargs:
+        if (rule := _RULES.get(func)) is None or "out" in kwargs:
             raise Declined(f"the forward pass calls {call_name(func)}, which is no part of an MLP")
-        rule, name = _RULES[func], call_name(func)
-        if name.endswith("_") and not name.endswith("__"):
+        if func in _IN_PLACE:
             self.prefix(args[0])  # only tensors of the recording may change in place
         elif rule in _ON_CONSTANTS and not any(map(self.recall, args[:1] if rule is _reshape else args)):
             return func(*args, **kwargs)  # were it to come from a parameter, its use would be declined
@@ -59,7 +58,7 @@ class _MlpRecorder(Recorder[_Value]):
         result = func(*args, **kwargs)
         is_kept = result.dtype is self.subject.own_dtype and result.device == self.subject.device
         if not is_kept or (isinstance(value, Prefix) and result.numel() != value.width):
-            raise Declined(f"{name} changes a tensor's dtype, device or number of elements")
+            raise Declined(f"{call_name(func)} changes a tensor's dtype, device or number of elements")
         self.remember(result, value)
         return result
 
@@ -72,7 +71,7 @@ class _MlpRecorder(Recorder[_Value]):
         source = self.recall(weight)
         if isinstance(source, Prefix) or self.recall(bias) is not None:
             raise Declined("a weight or bias depends on the input")
-        layer = Layer(source.weight if source else weight, bias, transposed=transposed != bool(source))
+        layer = Layer(source.weight if source else weight, bias, LINEAR, transposed != bool(source))
         return self.prefix(input).linear(input.shape, layer, self.argument)
 
     def operands(self, one: Any, other: Any) -> tuple[Prefix, Tensor, Any]:
@@ -179,7 +178,7 @@ def _activation(name: str, describe: Callable[..., Activation]) -> None:
     def rule(
         recorder: _MlpRecorder, input: Tensor, *args: Any, inplace: bool = False, **kwargs: Any
     ) -> Prefix:
-        if arrays_in((args, kwargs)):
+        if (args or kwargs) and arrays_in((args, kwargs)):
             raise Declined(f"{name} has a tensor among its settings")
         return recorder.prefix(input).activated(describe(*args, **kwargs), recorder.subject)
 
@@ -197,6 +196,7 @@ _activation("gelu", lambda approximate="none": Activation(GELUS[approximate]))
 _activation("silu", lambda: Activation(Function.SILU))
 _activation("sin", lambda: Activation(Function.SIN))
 _activation("cos", lambda: Activation(Function.COS))
+_IN_PLACE = {func for func in _RULES if call_name(func).endswith("_") and not call_name(func).endswith("__")}
 
 
 def _record(subject: Subject, batch: Batch, output: Selector | None) -> Chain:
@@ -209,9 +209,7 @@ def _record(subject: Subject, batch: Batch, output: Selector | None) -> Chain:
         raise Declined(f"recording one sample raised {type(error).__name__}: {error}") from None
     if not isinstance(prefix := recorder.recall(result), Prefix):
         raise Declined("the output is not one tensor that a chain of layers gave")
-    return finished(prefix, tuple(result.shape), subject)._replace(
-        shares_activations=recorder.rebinds_attributes
-    )
+    return finished(prefix, tuple(result.shape), subject, recorder.rebinds_attributes)
 
 
 def find_mlp(subject: Subject, batch: Batch, output: Selector | None = None) -> Chain | str:

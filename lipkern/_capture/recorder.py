@@ -19,6 +19,11 @@ DESCRIPTIONS = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda", "is_nested")),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point, torch.numel),
 }
+_SETTINGS = frozenset({int, float, bool, str, type(None)})
+with torch.inference_mode(False):
+    _ZERO = torch.zeros(
+        (), dtype=torch.float32, device="cpu", requires_grad=True
+    )  # joins any device and dtype
 
 
 class Declined(BaseException):
@@ -42,7 +47,7 @@ def per_axis(setting: Any, axes: int) -> tuple[int, ...]:
 
 
 def call_name(func: Any) -> str:
-    name = getattr(func, "__name__", repr(func))
+    name = getattr(func, "__name__", None) or repr(func)
     return getattr(func.__self__, "__name__", name) if name in ("__get__", "__set__") else name
 
 
@@ -56,7 +61,7 @@ class Recorder(torch.overrides.TorchFunctionMode, Generic[Value]):
         self._known: dict[int, tuple[Value, int, Any, Tensor]] = {}
         self._made: dict[
             int, tuple[Tensor, int]
-        ] = {}  # constants that recorded calls gave, with their versions
+        ] = {}  # the constants that recorded calls gave, with versions
         self._strangers: list[tuple[Tensor, int]] = []
         self._declined: Declined | None = None
 
@@ -75,14 +80,21 @@ class Recorder(torch.overrides.TorchFunctionMode, Generic[Value]):
             )
         return entry[0]
 
+    def _first_sample(self, batch: Batch) -> tuple[Any, Tensor]:
+        """A copy, and its one tensor. That has a graph, so that a changed backward pass shows."""
+        x = batch.x
+        if batch.size and batch.dtype is self._dtype and batch.is_ready(x) and x.is_contiguous():
+            x = x[:1] + _ZERO
+            return x, x
+        x, _ = Batch(x, None, batch.device, self._dtype).sample(0)
+        (tensor,) = arrays_in(x)
+        return x, tensor.add_(_ZERO)
+
     def _run(self, batch: Batch, start: Callable[[Tensor], Value], output: rules.Selector | None) -> Any:
         self._known, self._made, self._strangers, self._declined = {}, {}, [], None
         with guard.with_autograd(self.subject.device), wrappers.without_replicas(self.subject.modules):
             attributes = guard.Attributes(self.subject.modules)
-            x, _ = Batch(batch.x, None, batch.device, self._dtype).sample(0)
-            (tensor,) = arrays_in(x)
-            # Adding a leaf gives every step a graph node, by which a changed backward pass shows.
-            tensor.add_(tensor.new_zeros((), requires_grad=True))
+            x, tensor = self._first_sample(batch)
             self.remember(tensor, start(tensor))
             before = rules.host_random_state()
             try:
@@ -114,27 +126,30 @@ class Recorder(torch.overrides.TorchFunctionMode, Generic[Value]):
                 )
         return result
 
-    def _constants(self, value: Any) -> list[tuple[Tensor, int]]:
-        return [
+    def _constants(self, *values: Any) -> list[tuple[Tensor, int]]:
+        known, names = self._known, self.subject.names
+        others = [v for v in values if not (id(v) in known or id(v) in names or type(v) in _SETTINGS)]
+        return others and [
             (tensor, 0 if tensor.is_inference() else internals.version(tensor))
-            for tensor in arrays_in(value)
-            if isinstance(tensor, Tensor)
-            and id(tensor) not in self._known
-            and id(tensor) not in self.subject.names
+            for tensor in arrays_in(others)
+            if isinstance(tensor, Tensor) and id(tensor) not in known and id(tensor) not in names
         ]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if func in DESCRIPTIONS or internals.is_profiler_mark(func):
-            return func(*args, **(kwargs or {}))
-        constants = self._constants((args, kwargs))
-        self._strangers += [
-            entry for entry in constants if self._made.get(id(entry[0]), (None, None))[1] != entry[1]
-        ]
+            return func(*args, **kwargs)
+        changed = []
+        for tensor, version in self._constants(*args, *kwargs.values()):
+            if made := self._made.get(id(tensor)):
+                changed.append(tensor)
+            if not made or made[1] != version:
+                self._strangers.append((tensor, version))
         try:
-            result = self.on_call(func, args, kwargs or {})
+            result = self.on_call(func, args, kwargs)
         except Declined as reason:
             self._declined = reason
             raise
-        changed = [tensor for tensor, _ in constants if id(tensor) in self._made]
-        self._made |= {id(entry[0]): entry for entry in self._constants((changed, result))}
+        for entry in self._constants(*changed, result):
+            self._made[id(entry[0])] = entry
         return result
