@@ -23,6 +23,9 @@ class Workload(NamedTuple):
     on_cpu: int
     on_gpu: int
 
+    def samples(self, device: str) -> int:
+        return self.on_gpu if device == "cuda" else self.on_cpu
+
 
 WORKLOADS = {
     "norms-paper": Workload("norms", (1, 16, 16, 1), "tanh", 2000, 2000),
@@ -45,6 +48,12 @@ def network(
         layers += [nn.Linear(fan_in, fan_out), rivals.ACTIVATIONS[activation].module()]
         nn.init.normal_(layers[-2].weight, std=fan_in**-0.5)
     return nn.Sequential(*(layers if ends_activated else layers[:-1])).to(device)
+
+
+def problem(workload: Workload, samples: int, device: str) -> tuple[nn.Sequential, Tensor, Tensor]:
+    model = network(workload.widths, workload.activation, device, ends_activated=workload.job == "features")
+    x, y = (torch.randn(samples, workload.widths[end], device=device) for end in (0, -1))
+    return model, x, y
 
 
 def describe(widths: tuple[int, ...], activation: str, samples: int) -> str:
@@ -97,10 +106,8 @@ def _check(workload: Workload, model: nn.Sequential, x: Tensor, y: Tensor) -> fl
 
 
 def contest(workload: Workload, device: str) -> Contest:
-    job, widths, name = workload[:3]
-    samples = workload.on_gpu if device == "cuda" else workload.on_cpu
-    model = network(widths, name, device, ends_activated=job == "features")
-    x, y = torch.randn(samples, widths[0], device=device), torch.randn(samples, widths[-1], device=device)
+    (job, widths, name), samples = workload[:3], workload.samples(device)
+    model, x, y = problem(workload, samples, device)
     layers, activation, by_hand = rivals.layers_of(model), rivals.ACTIVATIONS[name], rivals.BY_HAND[job]
 
     contenders = {
@@ -134,8 +141,7 @@ def contest(workload: Workload, device: str) -> Contest:
 def ten_million(device: str) -> Contest:
     """For its memory: the result is 40 MB."""
     workload, samples = WORKLOADS["norms-narrow"], 10**7
-    model = network(workload.widths, workload.activation, device)
-    x, y = torch.randn(samples, 2, device=device), torch.randn(samples, 1, device=device)
+    model, x, y = problem(workload, samples, device)
     ours = Contender(lambda: lipkern.grad_norms(model, x, y, _SUMMED_SQUARES))
     checked, flops = (
         functools.partial(_check, workload, model, x, y),

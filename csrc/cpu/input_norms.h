@@ -135,9 +135,9 @@ struct JacobianLines {
   }
 };
 
-// The first largest value offered, or the first NaN.
+// The first largest value offered, or the first NaN. Each has a cache line to itself.
 template <class T>
-struct Leader {
+struct alignas(64) Leader {
   T value;
   int64_t where;
 

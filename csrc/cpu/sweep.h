@@ -182,7 +182,14 @@ class Sweep {
   // Calls body(part) for each tile, on groups of rows that stay in cache. Idle workers take some of a
   // large product's.
   template <class Body>
-  void in_groups(const Product<T>& product, const Body& body) const {
+  LIPKERN_INLINE void in_groups(const Product<T>& product, const Body& body) const {
+    const bool is_small = product.rows <= kGroupRows && product.depth <= kSliceDepth && count <= kTile<T>;
+    is_small ? body(product) : in_parts(product, body);
+  }
+
+ private:
+  template <class Body>
+  void in_parts(const Product<T>& product, const Body& body) const {
     shared_for(product.rows, kTile<T>, product.depth * greater(count, kTile<T>),
                [&](int64_t first, int64_t rows) {
                  for (int64_t row = first; row < first + rows; row += kGroupRows) {
@@ -197,7 +204,6 @@ class Sweep {
                });
   }
 
- private:
   V* poison() const { return spare - kVectors; }
 
   // NaN for the samples with one among their inputs. Any one unit of the first layer's `values` shows
