@@ -164,6 +164,16 @@ void bind_matrices(py::class_<Backend>& backend) {
                                 int64_t count, int64_t size, Address matrices, Address largest) {
     run(self.eigenvalues, {Precision(precision), count, size, pointer(matrices), pointer(largest)}, context);
   });
+  backend.def("window_norms",
+              [](const Backend& self, const ContextArgument& context, int precision, int64_t samples,
+                 int64_t out, const std::vector<int64_t>& positions, const std::vector<int64_t>& columns,
+                 RowsArgument images, Address signals, Address norms) {
+                run(self.window_norms,
+                    {Precision(precision), samples, int64_t(positions.size()), int64_t(columns.size()), out,
+                     positions.data(), columns.data(), pointer(images.first), images.second, pointer(signals),
+                     pointer(norms)},
+                    context);
+              });
 }
 
 }  // namespace

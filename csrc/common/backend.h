@@ -25,6 +25,7 @@ struct Backend {
   void (*input_norms)(const InputNormsJob&, const Context&);
   void (*gram)(const GramJob&, const Context&);
   void (*eigenvalues)(const EigenvaluesJob&, const Context&);
+  void (*window_norms)(const WindowNormsJob&, const Context&) = nullptr;  // CPU only
 };
 
 namespace avx512 {

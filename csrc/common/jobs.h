@@ -98,6 +98,18 @@ struct GramJob {
   int64_t matrix_stride, row_stride;
 };
 
+// For each sample, the norm of each row of G^T A. Entry (t, c) of A lies in the sample's image, at
+// position_offsets[t] + column_offsets[c].
+struct WindowNormsJob {
+  Precision precision;
+  int64_t samples, positions, columns, out;
+  const int64_t *position_offsets, *column_offsets;
+  const void* images;
+  int64_t image_stride;
+  const void* signals;  // G, [samples, positions, out]
+  void* norms;          // [samples, out]
+};
+
 // The largest eigenvalue of each positive semidefinite matrix, of which only the lower triangle is
 // read: the upper end of a bracket a few roundings wide, or NaN for a matrix that is not finite.
 struct EigenvaluesJob {

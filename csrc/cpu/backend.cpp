@@ -4,6 +4,7 @@
 #include "cpu/input_norms.h"
 #include "cpu/sums.h"
 #include "cpu/tangents.h"
+#include "cpu/windows.h"
 
 namespace lipkern::LIPKERN_ISA {
 namespace {
@@ -32,6 +33,7 @@ const Backend kBackend = {
     sweep_job<InputNormsJob>,
     matrix_job<GramJob>,
     matrix_job<EigenvaluesJob>,
+    matrix_job<WindowNormsJob>,
 };
 
 }  // namespace lipkern::LIPKERN_ISA

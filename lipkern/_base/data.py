@@ -11,10 +11,15 @@ from torch import Tensor
 from lipkern._base.errors import whole_number
 
 Array = Tensor | np.ndarray
+SETTINGS = frozenset({int, float, bool, str, type(None)})  # the commonest types that hold no array
 
 
 def map_arrays(function: Callable[[Any], Any], value: Any) -> Any:
     """`value` with `function` applied to each tensor or array in it. Mappings become dicts."""
+    if (kind := type(value)) in SETTINGS:
+        return value
+    if kind is tuple or kind is list:
+        return kind([map_arrays(function, item) for item in value])
     if isinstance(value, Array):
         return function(value)
     if isinstance(value, Mapping):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lipkern._base import internals, wrappers
-from lipkern._base.data import Batch, arrays_in, call_model
+from lipkern._base.data import SETTINGS, Batch, arrays_in, call_model
 from lipkern._capture import guard, rules
 from lipkern._capture.subject import Subject
 
@@ -19,7 +19,6 @@ DESCRIPTIONS = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda", "is_nested")),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point, torch.numel),
 }
-_SETTINGS = frozenset({int, float, bool, str, type(None)})
 with torch.inference_mode(False):
     _ZERO = torch.zeros(
         (), dtype=torch.float32, device="cpu", requires_grad=True
@@ -128,7 +127,7 @@ class Recorder(torch.overrides.TorchFunctionMode, Generic[Value]):
 
     def _constants(self, *values: Any) -> list[tuple[Tensor, int]]:
         known, names = self._known, self.subject.names
-        others = [v for v in values if not (id(v) in known or id(v) in names or type(v) in _SETTINGS)]
+        others = [v for v in values if not (id(v) in known or id(v) in names or type(v) in SETTINGS)]
         return others and [
             (tensor, 0 if tensor.is_inference() else internals.version(tensor))
             for tensor in arrays_in(others)

@@ -3,7 +3,6 @@
 A rule takes its function's arguments and returns a `Site`, or None to leave the call to autograd.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -62,7 +61,7 @@ def _convolution(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Site:
-    sizes, axes, columns = weight.shape[2:], weight.ndim - 2, math.prod(weight.shape[1:])
+    sizes, axes = weight.shape[2:], weight.ndim - 2
     strides, gaps = per_axis(stride, axes), per_axis(dilation, axes)
     spans = [gap * (size - 1) for gap, size in zip(gaps, sizes)]
     totals = (
@@ -78,8 +77,7 @@ def _convolution(
         a = F.pad(a.movedim(3, -1), [0, 0, *margins]).contiguous()  # channels last copies in long runs
         for axis, (span, step, gap) in enumerate(zip(spans, strides, gaps), 3):
             a = a.unfold(axis, span + 1, step)[..., ::gap]
-        patches = a.movedim(3 + axes, -1).transpose(1, 2).reshape(count, groups, -1, columns)
-        return g.movedim(1, 3).flatten(3).mT, patches
+        return g.movedim(1, 3).flatten(3).mT, a.movedim(3 + axes, -1).transpose(1, 2)
 
     return Site(input, weight, split, groups, bias, -axes - 1)
 

@@ -239,7 +239,7 @@ class Sweep:
         split, input, dtype, is_transposed = tap.site.split, tap.input, self.dtype, tap.is_transposed
         weight = self._plain[str(tap.name)]
 
-        def factors(samples: Samples) -> tuple[Tensor, Tensor]:
+        def views(samples: Samples) -> tuple[Tensor, Tensor]:
             a = input[samples]
             left, right = split(a.to(dtype) if a.is_floating_point() else a, signal[samples].to(dtype))
             return (right, left) if is_transposed else (left, right)
@@ -250,7 +250,7 @@ class Sweep:
         positions = signal[0].numel() // signal.shape[tap.site.channel_axis]
         side = tap.site.input_side
         return Use(
-            factors, shape, positions, tap.site.is_lookup, side if side is None else side ^ is_transposed
+            views, shape, positions, tap.site.is_lookup, side if side is None else side ^ is_transposed
         )
 
     def gradients(self, weights: Tensor, *, is_last: bool) -> list[Gradients]:

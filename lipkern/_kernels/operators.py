@@ -211,3 +211,41 @@ def top_eigenvalues(matrices: Tensor) -> Tensor:
             launch.context, launch.precision, count, size, address, largest.data_ptr()
         )
     return largest
+
+
+def _new_window_norms(windows: Tensor, axes: int, signals: Tensor) -> Tensor:
+    return signals.new_empty(signals.shape[0], signals.shape[-1])
+
+
+def _offsets(tensor: Tensor, axes: slice) -> list[int]:
+    offsets = [0]
+    for size, stride in zip(tensor.shape[axes], tensor.stride()[axes]):
+        offsets = [offset + index * stride for offset in offsets for index in range(size)]
+    return offsets
+
+
+@_operator("window_norms(Tensor windows, int axes, Tensor signals) -> Tensor", _new_window_norms)
+def window_norms(windows: Tensor, axes: int, signals: Tensor) -> Tensor:
+    """`windows` is any view with an axis of samples, `axes` axes of positions, and then those of columns."""
+    launch = Launch(windows)
+    if launch.backend.name == "cuda":
+        raise TypeError("window_norms has no CUDA kernel")
+    if (
+        signals is None
+        or signals.ndim != 3
+        or not (0 <= axes < windows.ndim and windows.numel() and signals.numel())
+    ):
+        raise ValueError("windows must have more than `axes` axes and signals three, none of them empty")
+    launch.check("windows", windows, windows.shape)
+    if windows.is_neg() or not windows.data_ptr() or windows.data_ptr() % windows.itemsize:
+        windows = torch.empty(windows.shape, dtype=windows.dtype, device=windows.device).copy_(
+            windows.detach()
+        )
+    positions, columns = _offsets(windows, slice(1, 1 + axes)), _offsets(windows, slice(1 + axes, None))
+    samples, out = windows.shape[0], signals.shape[2]
+    address = launch.read("signals", signals, (samples, len(positions), out))
+    norms, images = _new_window_norms(windows, axes, signals), (windows.data_ptr(), windows.stride(0))
+    launch.backend.kernels.window_norms(
+        launch.context, launch.precision, samples, out, positions, columns, images, address, norms.data_ptr()
+    )
+    return norms

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lipkern._base import memory
+from lipkern._kernels import library, operators
 from lipkern._kernels.layers import lengths
 from lipkern._kernels.terms import Spread, Summand, Term, as_held, row_products
 
@@ -20,17 +21,21 @@ _CACHE_SHARES = 4  # unfolded inputs and formed gradients are made in this share
 
 
 class Use(NamedTuple):
-    """`factors(samples)` gives left [n, groups, T, rows] and right [n, groups, T, columns].
+    """`views(samples)` gives left [n, groups, T, rows] and right [n, groups, T, columns].
 
-    A convolution's columns run over taps and then channels, unlike its weight's.
+    A convolution's right is a view of windows, [n, groups, images, *positions, *taps, channels].
     An integer left [n, 1, T] stands for one-hot rows.
     """
 
-    factors: Callable[[Samples], tuple[Tensor, Tensor]]
+    views: Callable[[Samples], tuple[Tensor, Tensor]]
     shape: tuple[int, int, int]  # groups, rows, columns
     positions: int
     is_lookup: bool = False
     input_side: int | None = None  # which of the two is the same for every output, for a matrix product
+
+    def factors(self, samples: Samples) -> tuple[Tensor, Tensor]:
+        left, right = self.views(samples)
+        return left, right.reshape(*left.shape[:3], self.shape[2])
 
 
 def _row_lengths(rows: Tensor) -> Tensor:
@@ -108,6 +113,12 @@ class Gradients(NamedTuple):
         floor = torch.maximum(1000 * limits.eps * terms.sqrt().sum(1).square(), terms.sum(1) / 16)
         return square.where((square >= floor) & (square > limits.tiny**0.8) & square.isfinite(), math.nan)
 
+    def _is_one_convolution(self) -> bool:
+        """And one that the native kernel takes."""
+        backend = library.backend_for(self.like)
+        is_single = self.whole is None and len(self.uses) == 1 and self.uses[0].shape[0] == 1
+        return is_single and self.like.ndim > 2 and backend is not None and backend.name != "cuda"
+
     def norms(self) -> Tensor:
         """[N], by whichever of the two forms costs less."""
         norms, among = self.like.new_zeros(self.samples), None
@@ -120,6 +131,9 @@ class Gradients(NamedTuple):
                 for some in self._steps(self._factor_elements()):
                     norms[some] = self._squares_by_pairs(some).sqrt().to(norms.dtype)
                 (among,) = norms.isnan().nonzero(as_tuple=True)
+        if among is None and self._is_one_convolution():
+            left, right = self.uses[0].views(slice(None))
+            return lengths(operators.window_norms(right[:, 0], self.like.ndim - 1, left[:, 0]))
         for some, gradients in self.formed(among, any_order=True):
             norms[some] = _row_lengths(gradients)
         return norms

@@ -33,6 +33,7 @@ def examples(device="cpu"):
         "input_norms": (*chain, 2.0),
         "gram": ([new(7, 3)], [new(7, 2, 5)], [new(4, 3)], [new(4, 2, 5)], [1.0], True, new(1, 14, 8)),
         "top_eigenvalues": (torch.eye(3, device=device).expand(2, 3, 3),),
+        "window_norms": (new(3, 6, 2).unfold(1, 2, 1), 1, new(3, 5, 4)),
     }
 
 
@@ -43,8 +44,10 @@ def test_every_operator_has_an_example():
     assert registered == set(examples())
 
 
-@pytest.mark.parametrize("name", examples())
-@pytest.mark.parametrize("device", ["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
+ON_A_CARD = [(name, "cuda") for name in examples() if name != "window_norms" and torch.cuda.is_available()]
+
+
+@pytest.mark.parametrize(("name", "device"), [*((name, "cpu") for name in examples()), *ON_A_CARD])
 def test_opcheck(name, device):
     assert set(torch.library.opcheck(getattr(OPS, name), examples(device)[name]).values()) == {"SUCCESS"}
 
