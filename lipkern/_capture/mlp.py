@@ -85,7 +85,9 @@ class _MlpRecorder(Recorder[_Value]):
         """A constant operand, with one entry for each element of `over`."""
         if isinstance(constant, Tensor) and constant.requires_grad:
             raise Declined("a parameter is used as neither the weight nor the bias of a linear layer")
-        return torch.as_tensor(constant, dtype=torch.float64, device=over.device).expand_as(over).flatten()
+        if not isinstance(constant, Tensor):  # a copy from the host would wait for a GPU
+            return torch.full((over.numel(),), constant, dtype=torch.float64, device=over.device)
+        return constant.to(over.device, torch.float64).expand_as(over).flatten()
 
     def scaled(self, prefix: Prefix, tensor: Tensor, factor: Any) -> Prefix:
         if isinstance(factor, Tensor) and (factor.numel() > 1 or factor.requires_grad):
