@@ -7,25 +7,25 @@ import typing as _typing
 # In a checkout this folder hides the installed one, which holds the native module.
 __path__ = _pkgutil.extend_path(__path__, __name__)
 
-from lipkern import nn, rates, results
+from lipkern import nn, rates
 from lipkern._base.errors import UnsupportedModel
 from lipkern._diagnostics import explain, show_config
 from lipkern._gradients.clipping import clipped_grads
 from lipkern._gradients.norms import grad_norms, parameter_grad_norms
-from lipkern._lipschitz.domains import Ball, Box
-from lipkern._lipschitz.jacobians import jacobian_norms
-from lipkern._lipschitz.lower import lipschitz_lower
-from lipkern._lipschitz.radius import certified_radius
-from lipkern._lipschitz.upper import lipschitz_bounds, lipschitz_upper
 from lipkern._ntk.dense import empirical_ntk
 from lipkern._ntk.operator import NTKOperator
 from lipkern._ntk.spectrum import ntk_spectrum
-from lipkern._training.fit import fit
-from lipkern._training.optimizer import LipschitzGD
-from lipkern._training.structure import project_
 
 if _typing.TYPE_CHECKING:
-    from lipkern import experiments, margin, reference, theory
+    from lipkern import experiments, margin, reference, results, theory
+    from lipkern._lipschitz.domains import Ball, Box
+    from lipkern._lipschitz.jacobians import jacobian_norms
+    from lipkern._lipschitz.lower import lipschitz_lower
+    from lipkern._lipschitz.radius import certified_radius
+    from lipkern._lipschitz.upper import lipschitz_bounds, lipschitz_upper
+    from lipkern._training.fit import fit
+    from lipkern._training.optimizer import LipschitzGD
+    from lipkern._training.structure import project_
 
 __all__ = [
     "Ball",
@@ -56,11 +56,27 @@ __all__ = [
     "theory",
 ]
 
+# These and the papers' modules are most of the code, and are imported on first use.
+_HOMES = {
+    "Ball": "_lipschitz.domains",
+    "Box": "_lipschitz.domains",
+    "jacobian_norms": "_lipschitz.jacobians",
+    "lipschitz_lower": "_lipschitz.lower",
+    "certified_radius": "_lipschitz.radius",
+    "lipschitz_bounds": "_lipschitz.upper",
+    "lipschitz_upper": "_lipschitz.upper",
+    "fit": "_training.fit",
+    "LipschitzGD": "_training.optimizer",
+    "project_": "_training.structure",
+}
 
-def __getattr__(name: str) -> _typing.Any:
-    if name in __all__:  # a module that most programs never need
-        return _importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if not _typing.TYPE_CHECKING:  # a checker would then accept any name
+
+    def __getattr__(name: str) -> _typing.Any:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = _importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
+        return globals().setdefault(name, getattr(module, name) if name in _HOMES else module)
 
 
 def __dir__() -> list[str]:
