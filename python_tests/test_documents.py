@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import re
 import runpy
 import sys
@@ -9,6 +10,8 @@ from pathlib import Path
 
 import pytest
 import torch
+
+from python_tests.public import NAMES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -51,3 +54,12 @@ def test_examples(script, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [str(script), *SMALL.get(script.stem, [])])
     runpy.run_path(str(script), run_name="__main__")
     assert capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "results.Explanation"])
+def test_every_public_name_has_an_example(name):
+    value = NAMES[name]
+    assert ">>>" in value.__doc__ and value.__module__ in MODULES
+    members = vars(value).items() if isinstance(value, type) else ()
+    methods = [key for key, member in members if inspect.isfunction(member) or isinstance(member, property)]
+    assert all(inspect.getdoc(getattr(value, key)) for key in methods if not key.startswith("_"))

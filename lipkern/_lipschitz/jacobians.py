@@ -28,6 +28,13 @@ def require_differentiable(batch: Batch) -> None:
         raise TypeError(f"{batch.name} must hold floating-point values to differentiate by, got {came}")
 
 
+def require_room_for_jacobian(path: paths.Path, batch: Batch) -> None:
+    """For that of one sample, in float64, and the copies that its norm takes."""
+    inputs = sum(math.prod(array.shape[1:]) for array in arrays_in(batch.x) if array.ndim)
+    held, remedy = (3, path.count_outputs(batch), inputs), "Pick fewer outputs with output=."
+    memory.require_room("work on a sample's Jacobian", held, torch.float64, batch.device, remedy)
+
+
 def jacobian_norms(
     model: nn.Module,
     x: Any,
@@ -53,6 +60,8 @@ def jacobian_norms(
     batch = subject.batch(x)
     require_differentiable(batch)
     path = paths.choose_deterministic(subject, batch, output)
+    if not isinstance(path, paths.FusedPath):  # the kernels need no Jacobian
+        require_room_for_jacobian(path, batch)
     step = chunk_size or path.default_chunk(batch)
     memory.require_room(
         "the norms", [batch.size], subject.result_dtype, subject.device, "Pass fewer samples."

@@ -19,7 +19,7 @@ from lipkern._capture.rules import Selector
 from lipkern._capture.subject import Subject
 from lipkern._lipschitz import ascent, witness
 from lipkern._lipschitz.domains import Region, region_of
-from lipkern._lipschitz.jacobians import checked_p, require_differentiable
+from lipkern._lipschitz.jacobians import checked_p, require_differentiable, require_room_for_jacobian
 from lipkern._paths import Path
 
 _SAMPLES, _ASCENT_STEPS, _STARTS = 6000, 60, 8
@@ -217,6 +217,7 @@ def lipschitz_lower(
         region = region_of(domain, subject)
         batch = domain_batch(subject, domain, region)
         path = paths.choose_deterministic(subject, batch, output)
+        require_room_for_jacobian(path, batch)
         facts |= team.describe(subject.parameters, subject.dtype)
         facts |= {"p": p, "the search": region and (samples, ascent_steps, seed)}
     return Search(path, region, batch, p, chunk_size, samples, ascent_steps, seed, team=team).run()

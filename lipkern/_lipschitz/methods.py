@@ -82,14 +82,14 @@ class Bounds:
         """A chain that is too wide for the ration or the time left keeps its closed form."""
 
         def optimised(chain: Dense, box: Ends | None) -> float:
-            closed, steps = self.closed_form(chain, box), recursion.OPTIMISED_STEPS
-            work = max(1, sum(len(weight) ** 3 for weight in chain.weights))
+            steps, work = recursion.OPTIMISED_STEPS, max(1, sum(len(weight) ** 3 for weight in chain.weights))
             steps = min(steps, _AUTO_WORK // work) if is_rationed else steps
             is_in_time = time.monotonic() + work / _SDP_PACE <= deadline
             if steps < _FEWEST_STEPS or not is_in_time or _widest(chain) > _WIDEST_SDP:
-                return closed
+                return self.closed_form(chain, box)
             held = _SDP_COPIES, sum(len(weight) ** 2 for weight in chain.weights)
             memory.require_room('the work of "sdp"', held, torch.float64, torch.device("cpu"), _USE_FAST)
+            closed = self.closed_form(chain, box)
             weights, slopes = _local(chain, box) if box else (chain.weights, chain.global_slopes())
             return min(closed, recursion.Recursion(weights, slopes).optimised(self.p, steps, deadline))
 

@@ -7,7 +7,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lipkern._base.interrupts import awaited
 from lipkern._lipschitz.curves import Curve
 from lipkern._lipschitz.product import spectral_bounds
 
@@ -52,9 +51,7 @@ class Weighted(Node):
 
 
 def matrix_norm(matrix: Tensor, p: float) -> float:
-    if p != 2:
-        return torch.linalg.matrix_norm(matrix, p).item()
-    return awaited(lambda: spectral_bounds(matrix), 6 * matrix.numel() * min(matrix.shape)).item()
+    return (spectral_bounds(matrix) if p == 2 else torch.linalg.matrix_norm(matrix, p)).item()
 
 
 @dataclasses.dataclass(eq=False)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from lipkern._base.interrupts import awaited
 from lipkern._kernels import spectral
 from lipkern._kernels.network import Activation, Function, Network
 from lipkern._lipschitz import curves
@@ -37,7 +38,8 @@ def spectral_bounds(matrices: Tensor) -> Tensor:
     The margin covers the rounding of the Gram matrix and of its reduction, both of order size * eps.
     """
     margin = 1e-13 + 4 * matrices.shape[-2] * matrices.shape[-1] * torch.finfo(torch.float64).eps
-    return spectral.operator_norms(matrices.detach().double(), 2) * (1 + margin)
+    wide, flops = matrices.detach().double(), 6 * matrices.numel() * min(matrices.shape[-2:])
+    return awaited(lambda: spectral.operator_norms(wide, 2), flops, wide.device) * (1 + margin)
 
 
 def norm_product(network: Network, skipped: frozenset[int] = frozenset()) -> Tensor:

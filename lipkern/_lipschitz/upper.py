@@ -18,7 +18,7 @@ from lipkern._capture.subject import Subject
 from lipkern._lipschitz import lower
 from lipkern._lipschitz.domains import Region, checked_shape, first_layer_shape, region_of
 from lipkern._lipschitz.graph import record_graph
-from lipkern._lipschitz.jacobians import checked_p
+from lipkern._lipschitz.jacobians import checked_p, require_room_for_jacobian
 from lipkern._lipschitz.methods import Bounds
 
 _BRANCH_RTOL, _BRANCH_SECONDS = 1e-3, 10.0
@@ -139,8 +139,9 @@ def lipschitz_bounds(
     deadline, region = start + seconds, region_of(domain, subject)
     batch = lower.domain_batch(subject, domain, region)
     bounds = _bounds_for(subject, region, batch.sample_shape() or (), p, output, "domain")
+    require_room_for_jacobian(path := paths.choose(subject, batch, output), batch)
     search = lower.Search(
-        paths.choose(subject, batch, output), region, batch, p, checked_chunk_size(chunk_size),
+        path, region, batch, p, checked_chunk_size(chunk_size),
         seed=checked_seed(seed, lower.LEAST_SEED), deadline=start + _SEARCH_SHARE * seconds,
     )  # fmt: skip
     best = search.run()

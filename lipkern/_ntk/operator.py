@@ -45,6 +45,8 @@ class NTKOperator:
     >>> op = NTKOperator(nn.Linear(1, 1), torch.tensor([[1.0], [2.0]]))
     >>> op @ torch.ones(2), op.diagonal()
     (tensor([5., 8.]), tensor([2., 5.]))
+    >>> op.solve(torch.tensor([6.0, 9.0]), ridge=1).round(), op.eigenpairs(1)[0].round().tolist()
+    (tensor([1., 1.]), [7.0])
     """
 
     __array_ufunc__ = None  # so that NumPy raises for `array @ op`, and builds no array of objects
@@ -75,10 +77,12 @@ class NTKOperator:
 
     @property
     def shape(self) -> torch.Size:
+        """[N O, M O], over all ranks."""
         return torch.Size(self._kernel.outputs * sum(side) for side in zip(*self._sizes))
 
     @property
     def T(self) -> "NTKOperator":
+        """The transposed operator [M O, N O], which shares this one's weights and data."""
         if self._left is self._right:
             return self
         other = object.__new__(type(self))
@@ -134,13 +138,14 @@ class NTKOperator:
         return result[:, 0] if v.ndim == 1 else result
 
     def diagonal(self) -> Tensor:
-        """[min(N, M) O]."""
+        """The kernel's diagonal [min(N, M) O]."""
         kernel, count = self._kernel, min(self._left.size, self._right.size)
         if len(self._sizes) > 1 and any(rows != columns for rows, columns in self._sizes):
             raise ValueError(f"diagonal needs as many samples in x2 as in x1 on each rank, got {self._sizes}")
         result = torch.zeros(count, kernel.outputs, dtype=self.dtype, device=self.device)
         step = kernel.chunk_size or memory.samples_per_chunk(kernel.bytes_per_sample, self.device)
         with self._team.together():
+            kernel.require_room_for(min(step, count))
             for start in range(0, count, step):
                 stop = min(count, start + step)
                 terms = kernel.terms(self._left.take(start, stop), "separate")
@@ -253,6 +258,14 @@ class NTKOperator:
             raise ValueError(
                 "as_scipy needs whole vectors, got an operator whose rows are spread over a group"
             )
-        forward, backward = (lambda v, op=op: (op @ np.asarray(v)).cpu().numpy() for op in (self, self.T))
+        forward, backward = (functools.partial(_on_arrays, op) for op in (self, self.T))
         kind = np.float64 if self.dtype is torch.float64 else np.float32
-        return LinearOperator(tuple(self.shape), forward, backward, forward, kind, backward)
+        return LinearOperator(
+            tuple(self.shape), matvec=forward, rmatvec=backward, matmat=forward, rmatmat=backward, dtype=kind
+        )
+
+
+def _on_arrays(op: NTKOperator, v: np.ndarray) -> np.ndarray:
+    if np.iscomplexobj(v):  # SciPy gives a real operator these for a complex shift or right-hand side
+        return _on_arrays(op, v.real) + 1j * _on_arrays(op, v.imag)
+    return (op @ np.asarray(v)).cpu().numpy()

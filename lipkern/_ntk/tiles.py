@@ -43,6 +43,10 @@ class Kernel(NamedTuple):
         own = self.path.subject.result_dtype.itemsize * self.path.term_elements(self.names, self.outputs)
         return max(own, self.other.bytes_per_sample) if self.other else own
 
+    def require_room_for(self, samples: int) -> None:
+        held, remedy = (samples, self.bytes_per_sample), "Pick fewer with output= or parameters=."
+        memory.require_room("the gradients' factors", held, torch.uint8, self.path.subject.device, remedy)
+
     def terms(self, batch: Batch, pairing: Pairing) -> list[Summand]:
         chunks = batch.chunks(self.chunk_size or batch.size)
         return joined([self.path.kernel_terms(chunk, self.names, pairing) for _, chunk in chunks])
@@ -58,6 +62,8 @@ class Kernel(NamedTuple):
         if not self.names:
             return (_in_form(form, self._empty(rows, columns, pairing)) if out is None else out).zero_()
         step = max(1, memory.FACTOR_BYTES // (2 * self.bytes_per_sample))
+        if step == 1:  # tiles cannot split a sample
+            self.require_room_for(2)
         if out is None:
             blocks = self._empty(rows, columns, pairing)
             if blocks.numel() and max(rows, columns) <= step:

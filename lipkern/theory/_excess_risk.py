@@ -24,6 +24,7 @@ class ExcessRiskBound(Result):
 
     @property
     def value(self) -> float:
+        """The bound itself, or infinity where that overflows."""
         return exp_or_inf(self.log_value)
 
     @property
@@ -100,6 +101,7 @@ def _log_small_scores(
         raise ValueError(f"the bound assumes 0 < threshold < margin = {margin}, got {threshold}")
     log_far = 2 * (log_error - math.log(margin - threshold))
     if noise_exponent is None:
+        positive_number("noise_constant", noise_constant)
         return log_far
     return log_sum(log_far, log_noise_mass(math.log(margin), noise_exponent, noise_constant))
 

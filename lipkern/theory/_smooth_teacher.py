@@ -109,6 +109,7 @@ def smooth_teacher_bound(
     log_n, growth = log_samples(n), Separation.of(separation, separation_exponent)
     d, l0 = whole_number("features", features, 1, _LARGEST), whole_number("base_depth", base_depth, 2)
     p, alpha = positive_number("p", p), positive_number("alpha", alpha)
+    positive_number("noise_constant", noise_constant)
     if (s := finite_number("smoothness", smoothness)) < 1:
         raise ValueError(f"smoothness must be at least 1, got {s}")
     if (margin is None) == (noise_exponent is None):

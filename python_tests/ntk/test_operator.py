@@ -134,6 +134,15 @@ def test_scipy_view():
     np.testing.assert_allclose(np.sort(found)[::-1], torch.linalg.svdvals(dense(model, x, x[:9]))[:3])
 
 
+def test_scipy_view_takes_every_vector_that_scipy_may_pass():
+    model, x = KERNELS["full rank"]()
+    view, kernel = NTKOperator(model, x, dtype=torch.float64).as_scipy(), dense(model, x).numpy()
+    v = np.arange(len(kernel))
+    for some in (v, v[:, None], v + 1j, np.stack([v, 1j * v], 1)):
+        np.testing.assert_allclose(view @ some, kernel @ some)
+        np.testing.assert_allclose(view.H @ some, kernel @ some)
+
+
 def test_empty_sides():
     op = NTKOperator(mlp(3, 2), torch.ones(2, 3), torch.ones(0, 3))
     assert (op @ torch.ones(0)).tolist() == [0] * 4 and (op.T @ torch.ones(4, 2)).shape == (0, 2)
