@@ -8,8 +8,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 import lipkern
+from python_tests.calls import MODELS, numbers_in, outcomes
 from python_tests.cases import Net, assert_accurate, mlp
 from python_tests.training.by_hand import assert_same_weights
 
@@ -82,6 +84,36 @@ def bad_input_raises_everywhere(group):
             call()
 
 
+def a_replicated_model_is_the_bare_one(path):
+    model, x, y = MODELS[path](), torch.randn(7, 4), torch.randn(7, 4)
+    bare, replicated = copy.deepcopy(model), DistributedDataParallel(model, find_unused_parameters=True)
+    if dist.get_rank():  # a call without a group must not wait for the other rank
+        torch.testing.assert_close(outcomes(replicated), outcomes(bare))
+    rate = lipkern.rates.Exponential(0.1)
+    shared, single = lipkern.LipschitzGD(replicated, 0.1, rate), lipkern.LipschitzGD(bare, 0.1, rate)
+    shared.backward(shard(x, 2), shard(y, 2)), single.backward(x, y)
+    shared.step(), single.step()
+    torch.testing.assert_close(numbers_in(model), numbers_in(bare))
+
+    # Torch's own averaging still works, also with a call between its two passes.
+    replicated.zero_grad(), bare.zero_grad()
+    total = replicated(shard(x, 2)).sum()
+    lipkern.grad_norms(replicated, x)
+    total.backward(), (bare(x).sum() / 2).backward()
+    torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (model, bare)))
+    with pytest.raises(ValueError, match="Use LipschitzGD"):
+        lipkern.fit(replicated, x, y, epochs=1, lr=0.1)
+
+
+def inference_mode_and_a_named_back_end():
+    model, x, group = mlp(4, 3, 1), torch.randn(5, 4), dist.new_group(backend="cpu:gloo")
+    with torch.inference_mode():
+        kernel, op = (
+            call(model, shard(x, 2), group=group) for call in (lipkern.empirical_ntk, lipkern.NTKOperator)
+        )
+        torch.testing.assert_close(op @ shard(torch.ones(5), 2), kernel.sum(1))
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo", sys.argv[1], datetime.timedelta(seconds=60), 2, int(sys.argv[2]))
     torch.manual_seed(0)
@@ -90,4 +122,7 @@ if __name__ == "__main__":
             equals_one_process(each.double(), first_rank_has, dist.group.WORLD)
     a_product_sends_one_vector(dist.group.WORLD)
     bad_input_raises_everywhere(dist.group.WORLD)
+    for name in ("fused", "recorded", "factored"):
+        a_replicated_model_is_the_bare_one(name)
+    inference_mode_and_a_named_back_end()
     dist.destroy_process_group()

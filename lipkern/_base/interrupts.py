@@ -70,6 +70,7 @@ def awaited(function: Callable[[], Value], flops: float, device: torch.device = 
 
     def run() -> None:
         try:
+            torch.get_num_threads()  # applies the user's setting to this new thread's OpenMP and MKL
             with torch.inference_mode(is_inference), torch.set_grad_enabled(has_grad):
                 outcome.set_result(function())
         except BaseException as error:

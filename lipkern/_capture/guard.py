@@ -203,6 +203,11 @@ def refuse_reentrant_checkpoints(value: Tensor) -> None:
 @contextlib.contextmanager
 def session(subject: Subject, *, saves_parameters: bool = True) -> Iterator[Session]:
     """A caller that stops every in-place change to a parameter itself can spare their copy."""
+    if internals.transform_level() is not None:
+        raise ValueError(
+            "this call runs autograd itself, which a torch.func transform around it does not allow. "
+            "Make the call outside the transform, and pass its result in."
+        )
     with contextlib.ExitStack() as stack:
         stack.enter_context(with_autograd(subject.device))
         stack.enter_context(arithmetic.full_precision(subject.device))
