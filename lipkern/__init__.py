@@ -18,11 +18,12 @@ from lipkern._ntk.spectrum import ntk_spectrum
 
 if _typing.TYPE_CHECKING:
     from lipkern import experiments, margin, reference, results, theory
+    from lipkern._lipschitz.bounds import lipschitz_bounds
     from lipkern._lipschitz.domains import Ball, Box
     from lipkern._lipschitz.jacobians import jacobian_norms
     from lipkern._lipschitz.lower import lipschitz_lower
     from lipkern._lipschitz.radius import certified_radius
-    from lipkern._lipschitz.upper import lipschitz_bounds, lipschitz_upper
+    from lipkern._lipschitz.upper import lipschitz_upper
     from lipkern._training.fit import fit
     from lipkern._training.optimizer import LipschitzGD
     from lipkern._training.structure import project_
@@ -63,7 +64,7 @@ _HOMES = {
     "jacobian_norms": "_lipschitz.jacobians",
     "lipschitz_lower": "_lipschitz.lower",
     "certified_radius": "_lipschitz.radius",
-    "lipschitz_bounds": "_lipschitz.upper",
+    "lipschitz_bounds": "_lipschitz.bounds",
     "lipschitz_upper": "_lipschitz.upper",
     "fit": "_training.fit",
     "LipschitzGD": "_training.optimizer",

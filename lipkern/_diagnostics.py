@@ -16,7 +16,7 @@ from lipkern._paths.path import Explanation
 
 
 def explain(model: nn.Module, x: Any, y: Any = None, loss: LossFunction | None = None) -> Explanation:
-    """How lipkern would compute with this model, data and loss: `.path`, `.backend` and `.reason`.
+    """How lipkern would compute with this model, data [N, ...] and loss: `.path`, `.backend` and `.reason`.
 
     >>> explain(nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 1)), torch.zeros(5, 2)).path
     'fused'

@@ -19,7 +19,7 @@ __all__ = ["Constant", "Exponential", "Hybrid", "Logarithmic", "Polynomial", "Ra
 
 @dataclasses.dataclass(frozen=True)
 class Rate:
-    """What the five rate functions share.
+    """What the five rate functions share. A number `t` gives a float, and an array float64 in its shape.
 
     >>> Exponential(0.5)(0), Exponential(0.5).integral(float("inf"))
     (0.5, 1.0)

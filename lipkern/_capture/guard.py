@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lipkern._base import arithmetic, internals, interrupts, wrappers
-from lipkern._base.data import map_arrays
 from lipkern._base.errors import UnsupportedModel
 from lipkern._capture.subject import Subject
+from lipkern._capture.widening import widening
 
 _REENTRANT = "a reentrant checkpoint hides its parameters from autograd.grad. Pass use_reentrant=False."
 _REENTRANT_WARNING = "None of the inputs have requires_grad=True"
@@ -86,37 +86,6 @@ class _Values:
                 tensor.data = saved.clone()
             elif not torch.equal(tensor, saved):
                 tensor.data.copy_(saved)
-
-
-class _Widen(torch.overrides.TorchFunctionMode):
-    """Casts the narrower tensors that a model makes or holds out of sight, such as `x.float()`."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.dtype = dtype
-
-    def widened(self, value: Any) -> Any:
-        is_narrow = (
-            isinstance(value, Tensor) and value.is_floating_point() and value.itemsize < self.dtype.itemsize
-        )
-        return value.to(self.dtype) if is_narrow else value
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in ("__get__", "__set__"):
-            return func(*args, **(kwargs or {}))
-        if func in (Tensor.float, Tensor.half, Tensor.bfloat16):
-            return args[0].to(self.dtype)
-        args, kwargs = map_arrays(self.widened, (args, kwargs or {}))
-        if func in (Tensor.to, Tensor.type):
-            args = [self.dtype if arg is torch.float32 else arg for arg in args]
-        if kwargs.get("dtype") is torch.float32:
-            kwargs["dtype"] = self.dtype
-        return self.widened(func(*args, **kwargs))
-
-
-def widening(subject: Subject) -> contextlib.AbstractContextManager[Any]:
-    return _Widen(subject.dtype) if subject.is_widened else contextlib.nullcontext()
 
 
 def _copy(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:

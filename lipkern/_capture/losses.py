@@ -15,6 +15,7 @@ from lipkern._capture import guard
 from lipkern._capture.chain import Chain
 from lipkern._capture.rules import LossFunction, scalar_loss, spoilt_samples
 from lipkern._capture.subject import Subject
+from lipkern._capture.widening import widening
 from lipkern._kernels.network import IGNORED_LABEL, Loss, Objective
 
 _FUNCTIONS: dict[Any, Loss] = {
@@ -137,7 +138,7 @@ def differentiate_loss(
     with (
         guard.with_autograd(subject.device),
         arithmetic.full_precision(subject.device),
-        guard.widening(subject),
+        widening(subject),
     ):
         raw, y = outputs.to(subject.dtype, copy=True).view(-1, *chain.output_shape), batch.targets()
         try:

@@ -79,8 +79,11 @@ def clipped_grads(
 
     Args:
         max_norm: The factor is min(1, max_norm / norm). A dict names every parameter, and clips each alone.
-        weight: Is called once, on all N norms, and returns the N factors.
+        weight: Is called once, on all norms [N], and returns the factors [N].
         nonfinite: "skip" leaves out the samples whose norm is not finite.
+
+    Returns:
+        `.grads` by name, in the parameters' shapes, with `.norms` [N], before clipping, and `.losses` [N].
 
     >>> clipped_grads(nn.Linear(2, 1, bias=False), torch.tensor([[3.0, 4.0], [0.0, 0.5]]), max_norm=1).grads
     {'weight': tensor([[0.6000, 1.3000]])}

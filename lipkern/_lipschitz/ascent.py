@@ -11,8 +11,8 @@ import time
 import torch
 from torch import Tensor
 
-from lipkern._lipschitz.domains import Region
 from lipkern._lipschitz.jacobians import DUAL
+from lipkern._lipschitz.region import Region
 from lipkern._paths import Path
 
 FIRST_STEPS = (0.2, 0.04, 0.008, 0.0015)  # each start is tried at all of these shares of the region's size

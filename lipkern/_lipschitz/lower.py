@@ -18,8 +18,8 @@ from lipkern._base.result import Result
 from lipkern._capture.rules import Selector
 from lipkern._capture.subject import Subject
 from lipkern._lipschitz import ascent, witness
-from lipkern._lipschitz.domains import Region, region_of
 from lipkern._lipschitz.jacobians import checked_p, require_differentiable, require_room_for_jacobian
+from lipkern._lipschitz.region import Region, region_of
 from lipkern._paths import Path
 
 _SAMPLES, _ASCENT_STEPS, _STARTS = 6000, 60, 8

@@ -17,9 +17,9 @@ from lipkern._base.result import Result
 from lipkern._capture import losses
 from lipkern._capture.rules import LossFunction, check_loss
 from lipkern._capture.subject import Subject
-from lipkern._lipschitz.domains import region_of
 from lipkern._lipschitz.lower import LEAST_SEED, lipschitz_lower, points_batch
 from lipkern._lipschitz.product import largest_slope, norm_product
+from lipkern._lipschitz.region import region_of
 from lipkern._paths import FusedPath
 from lipkern._training import groups, runs, structure, tracking
 from lipkern._training.optimizer import LipschitzGD
@@ -168,11 +168,14 @@ def fit(
 
     Args:
         models: One module, or a list of one architecture.
-        x, y: The data of all runs. With a list of models, a list gives each run its own.
+        x, y: The data [N, ...] of all runs. With a list of models, a list gives each run its own.
         track: A domain, on which to take the sampled lower bound, with the norm product.
         track_every: Takes the bounds only after every so many epochs, and the last. The rest are NaN.
         samples, seed: The points drawn from a box, once, for all runs and epochs.
         progress: Shows a bar once the run has taken two seconds.
+
+    Returns:
+        `.loss`, `.lower`, `.upper` and `.certificate`, each [runs, epochs].
 
     >>> from lipkern import Box
     >>> models = [nn.Sequential(nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, 1)) for _ in range(3)]

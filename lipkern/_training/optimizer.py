@@ -16,8 +16,8 @@ from lipkern._base.errors import UnsupportedModel, one_of, optional_callable, po
 from lipkern._capture.chain import WrongWidth
 from lipkern._capture.rules import LossFunction, check_loss
 from lipkern._capture.subject import Subject
-from lipkern._lipschitz.domains import first_layer_shape
 from lipkern._lipschitz.product import norm_product, spectral_bounds
+from lipkern._lipschitz.shapes import first_layer_shape
 from lipkern._training import groups, rule, stored, structure
 from lipkern._training.gradients import Totals, over_ranks, totals_of
 
@@ -135,7 +135,10 @@ class LipschitzGD(torch.optim.Optimizer):
         structure.check_reachable(chain, self._trained(subject), self._run["target"], self._run["enforce"])
 
     def backward(self, x: Any, y: Any = None, *, chunk_size: int | None = None) -> Tensor:
-        """Replaces `.grad` by the batch's mean gradient, sets the denominators, and returns the mean loss."""
+        """Replaces `.grad` by the mean gradient of a batch [N, ...], and sets the denominators.
+
+        It returns the mean loss, a scalar. `x` and `y` are as for `grad_norms`.
+        """
         with self._team.together() as facts:
             subject = Subject(self._model)
             names, batch = list(self._trained(subject)), subject.batch(x, y)

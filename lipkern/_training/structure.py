@@ -13,9 +13,9 @@ from lipkern._capture import guard
 from lipkern._capture.chain import Chain
 from lipkern._capture.mlp import find_mlp
 from lipkern._capture.subject import Subject
-from lipkern._lipschitz.domains import sample_shape
 from lipkern._lipschitz.product import norm_product
 from lipkern._lipschitz.projection import project_graph
+from lipkern._lipschitz.shapes import sample_shape
 from lipkern._training import rule
 
 

@@ -13,8 +13,8 @@ from lipkern._base import arithmetic
 from lipkern._base.errors import MOST_STEPS, checked_widths, is_infinity, positive_number, whole_number
 from lipkern._base.result import Result
 from lipkern._capture.subject import Subject
-from lipkern._lipschitz.domains import sample_shape
 from lipkern._lipschitz.product import largest_slope, spectral_bounds
+from lipkern._lipschitz.shapes import sample_shape
 from lipkern._training.groups import RateFunction, rate_at
 from lipkern._training.structure import chain_of
 from lipkern.rates import Rate

@@ -1,0 +1,118 @@
+"""The bracket: a lower bound, and ever stronger upper ones."""
+
+import dataclasses
+import time
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lipkern import _paths as paths
+from lipkern._base import arithmetic
+from lipkern._base.data import checked_chunk_size
+from lipkern._base.errors import UnsupportedModel, checked_seed, non_negative_number, positive_number
+from lipkern._base.result import Result
+from lipkern._capture.rules import Selector
+from lipkern._capture.subject import Subject
+from lipkern._lipschitz import lower
+from lipkern._lipschitz.jacobians import checked_p, require_room_for_jacobian
+from lipkern._lipschitz.methods import Bounds
+from lipkern._lipschitz.region import Region, region_of
+from lipkern._lipschitz.upper import bounds_for
+
+_FEW_INPUTS, _FEW_NEURONS = 3, 100  # within either, branching usually closes the bracket
+_SEARCH_SHARE = 0.3  # of the time limit, for the lower bound
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Bracket(Result):
+    """``lower <= the constant <= upper``. `point`, one sample, attains `lower`, and `method` gave `upper`.
+
+    >>> lipschitz_bounds(nn.Tanh(), torch.zeros(1, 1))
+    Bracket(lower=1, upper=1, point=[0], method='product', converged=True)
+    """
+
+    lower: float
+    upper: float
+    point: Tensor | None
+    method: str
+    converged: bool
+
+    def __str__(self) -> str:
+        ratio = f"a ratio of {self.upper / self.lower:.4g}, " if self.lower else ""
+        state = "converged" if self.converged else "not converged"
+        ends = f"between {self.lower:.6g} and {self.upper:.6g}"
+        return f'Lipschitz constant {ends} ({ratio}by "{self.method}", {state})'
+
+
+def _branching_is_promising(bounds: Bounds, region: Region) -> bool:
+    chain = bounds.chain(bounds.last)
+    if all(bend.curve.negative_slope is not None for bend in chain.bends):
+        return region.width <= 2 or sum(map(len, chain.biases[:-1])) <= _FEW_NEURONS
+    return region.width <= _FEW_INPUTS
+
+
+def lipschitz_bounds(
+    model: nn.Module,
+    domain: Any,
+    *,
+    p: float = 2,
+    rtol: float = 1e-3,
+    seconds: float = 10.0,
+    seed: int = 0,
+    output: Selector | None = None,
+    chunk_size: int | None = None,
+) -> Bracket:
+    """Brackets the Lipschitz constant, trying stronger methods until ``upper <= (1 + rtol) lower``.
+
+    The bracket is sound whenever it stops. The bounds "product" and "fast" are always computed, also past
+    `seconds`. With points [N, ...] as the domain, the upper bound is global. The other arguments are those
+    of `lipschitz_lower`.
+
+    Returns:
+        The floats `.lower` and `.upper`, one sample `.point` with no batch axis, `.method` and `.converged`.
+
+    >>> from lipkern import Box
+    >>> print(lipschitz_bounds(nn.Tanh(), Box(-1, 1, shape=1)))
+    Lipschitz constant between 1 and 1 (a ratio of 1, by "product", converged)
+    """
+    start, subject, p = time.monotonic(), Subject(model), checked_p(p)
+    rtol, seconds = non_negative_number("rtol", rtol), positive_number("seconds", seconds)
+    deadline, region = start + seconds, region_of(domain, subject)
+    batch = lower.domain_batch(subject, domain, region)
+    bounds = bounds_for(subject, region, batch.sample_shape() or (), p, output, "domain")
+    require_room_for_jacobian(path := paths.choose(subject, batch, output), batch)
+    search = lower.Search(
+        path, region, batch, p, checked_chunk_size(chunk_size),
+        seed=checked_seed(seed, lower.LEAST_SEED), deadline=start + _SEARCH_SHARE * seconds,
+    )  # fmt: skip
+    best = search.run()
+    with arithmetic.plain_values(torch.device("cpu")):
+        uppers = {"product": 0.0 if region and region.is_point else bounds.product()}
+        plan = ["fast", "sdp"]
+        if region and bounds.is_one_chain and not region.is_point:
+            plan.insert(1 if _branching_is_promising(bounds, region) else 2, "branch")
+        for method in plan:
+            upper, now = min(uppers.values()), time.monotonic()
+            if upper <= (1 + rtol) * best.value or (method != "fast" and now >= deadline):
+                break
+            share = 1.0 if method == plan[-1] else 0.8 if method == "branch" else 0.6
+            until = now + share * (deadline - now)
+            if method == "branch" and region:
+                uppers[method], _, point = bounds.branch(
+                    lower=best.value, upper=upper, rtol=rtol, deadline=until
+                )
+                if point is not None:
+                    found = search.confirmed(region.nearest(point.view(1, *region.shape)))
+                    best = max(best, found, key=float)
+            else:
+                uppers[method] = bounds.fast() if method == "fast" else bounds.sdp(until)
+    method, upper = min(uppers.items(), key=lambda item: item[1])
+    if best.value > upper * (1 + 1e-6):
+        raise UnsupportedModel(
+            f"a slope of {best.value:.6g} exceeds the upper bound of {upper:.6g}, so the model does "
+            "something that its recorded operations do not show. Write it in plain torch calls."
+        )
+    # Some of torch's backward passes hold float32 constants, which can lift an exact witness a little.
+    value = min(best.value, upper)
+    return Bracket(value, upper, best.point, method, upper <= (1 + rtol) * value)

@@ -1,0 +1,98 @@
+"""A box or ball as one model sees it: its samples, and its nearest points."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lipkern._capture.subject import Subject
+from lipkern._lipschitz.domains import Ball, Box
+from lipkern._lipschitz.shapes import first_layer_shape
+
+_BLOCK_ELEMENTS = 1 << 20  # points are drawn in fixed blocks, so that no chunk size changes them
+
+
+class Region:
+    """A box as one model sees it: with a shape, on its device, and with ends that its dtype can hold."""
+
+    def __init__(self, box: Box, subject: Subject, shape: tuple[int, ...] | None) -> None:
+        """`shape`, if it is known, serves a box of scalars."""
+        shape, device, dtype = shape if box.shape is None else box.shape, subject.device, subject.dtype
+        self.shape = first_layer_shape(subject.model, "Give the domain a shape.") if shape is None else shape
+        low, high = box.low.expand(self.shape), box.high.expand(self.shape)
+        self.ends = low.flatten(), high.flatten()  # exact, on the CPU
+        inner_low, inner_high = _rounded(low, dtype, up=True), _rounded(high, dtype, up=False)
+        if not (inner_low.isfinite().all() and inner_high.isfinite().all()):
+            raise ValueError(f"the domain must lie within the range of {dtype}, got {box}")
+        between = inner_low > inner_high  # no number of this dtype lies in the interval
+        self.low, self.high = (
+            end.where(~between, low.to(dtype)).to(device) for end in (inner_low, inner_high)
+        )
+        (free,) = (low < high).flatten().nonzero(as_tuple=True)
+        self.width, self.is_point = len(free), not len(free)
+        self.free = None if len(free) == low.numel() else free.to(device)  # the axes on which it has width
+
+    def points(self, count: int, seed: int) -> Iterator[Tensor]:
+        """Uniform samples, in blocks."""
+        generator = torch.Generator(self.low.device).manual_seed(seed)
+        step = max(1, _BLOCK_ELEMENTS // self.low.numel())
+        for start in range(0, count, step):
+            yield self.nearest(self._drawn(min(step, count - start), generator))
+
+    def _drawn(self, count: int, generator: torch.Generator) -> Tensor:
+        kind = torch.promote_types(self.low.dtype, torch.float32)
+        share = torch.rand(count, *self.shape, generator=generator, dtype=kind, device=self.low.device)
+        return self.low * (1 - share) + self.high * share
+
+    def nearest(self, points: Tensor) -> Tensor:
+        """Points of the region near these [N, ...], in the model's dtype."""
+        return points.to(self.low).clamp(self.low, self.high)
+
+    def stride(self, gradients: Tensor) -> Tensor:
+        """For flat gradients, moves uphill that are as long as the region is wide."""
+        return gradients.sign() * (self.ends[1] - self.ends[0]).to(gradients)
+
+
+class _Round(Region):
+    """A ball for p = 1 or 2, whose `ends` are those of its bounding box."""
+
+    def __init__(self, ball: Ball, box: Box, subject: Subject, shape: tuple[int, ...] | None) -> None:
+        super().__init__(box, subject, shape)
+        self.p, self.center = ball.p, ball.center.expand(self.shape).flatten().to(subject.device)
+        # Rounding to the model's dtype must not carry a point outside.
+        rounding = torch.finfo(subject.dtype).eps * (self.center.norm(self.p).item() + ball.radius)
+        self.radius = max(0.0, ball.radius - rounding)
+
+    def _drawn(self, count: int, generator: torch.Generator) -> Tensor:
+        # Dropping coordinates of a uniform point on a larger sphere leaves a uniform point in the ball.
+        sphere = self.center.new_empty(count, len(self.center) + int(self.p)).normal_(generator=generator)
+        if self.p == 1:
+            sphere = sphere.sign() * torch.empty_like(sphere).exponential_(generator=generator)
+        return self.center + self.radius * F.normalize(sphere, self.p)[:, : len(self.center)]
+
+    def nearest(self, points: Tensor) -> Tensor:
+        offsets = points.reshape(len(points), -1).to(self.center) - self.center
+        offsets = offsets * (self.radius / offsets.norm(self.p, 1, True)).nan_to_num(1).clamp(max=1)
+        return super().nearest((self.center + offsets).view(-1, *self.shape))
+
+    def stride(self, gradients: Tensor) -> Tensor:
+        return 2 * self.radius * F.normalize(gradients, self.p, eps=torch.finfo(gradients.dtype).tiny)
+
+
+def region_of(domain: Any, subject: Subject, shape: tuple[int, ...] | None = None) -> Region | None:
+    """None unless the domain is a `Box` or a `Ball`."""
+    if not isinstance(domain, Ball):
+        return Region(domain, subject, shape) if isinstance(domain, Box) else None
+    box = Box(domain.center - domain.radius, domain.center + domain.radius)
+    return Region(box, subject, shape) if domain.p == math.inf else _Round(domain, box, subject, shape)
+
+
+def _rounded(values: Tensor, dtype: torch.dtype, *, up: bool) -> Tensor:
+    near = values.to(dtype)
+    wrong_side = near < values if up else near > values
+    return near.where(
+        ~wrong_side | near.isinf(), near.nextafter(torch.full_like(near, math.inf if up else -math.inf))
+    )
