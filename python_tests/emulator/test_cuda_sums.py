@@ -44,15 +44,9 @@ def test_loss(loss, width):
     check_sums(network, x, loss, y, scale=0.3)
 
 
-@pytest.mark.parametrize("shared_rows", [False, True])
-@pytest.mark.parametrize("multiprocessors", [2, 7])
-def test_runs(shared_rows, multiprocessors):
-    network, x = random_problem((3, 20, 20, 2), 35, runs=3)
-    y = torch.randn(3, 35, 2)
-    if shared_rows:
-        x, y = x[:1], y[:1]
-    with driver.card(multiprocessors=multiprocessors):
-        check_sums(network, x, "squared", y)
+def test_runs(three_runs):
+    network, x, y = three_runs
+    check_sums(network, x, "squared", y)
 
 
 @pytest.mark.parametrize(("widths", "kilobytes"), [([32] * 33, 227), ([128] * 4, 227), ([64] * 7, 99)])

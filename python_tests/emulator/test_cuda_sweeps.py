@@ -107,18 +107,12 @@ def test_label_out_of_range_spoils_only_its_sample(label):
     assert (torch.cat([norms[0], losses]).isnan() == torch.tensor([False, True, False])).all()
 
 
-@pytest.mark.parametrize("shared_rows", [False, True])
-@pytest.mark.parametrize("multiprocessors", [2, 7])
-def test_runs(shared_rows, multiprocessors):
-    network, x = random_problem((3, 20, 20, 2), 35, runs=3)
-    y = torch.randn(3, 35, 2)
-    if shared_rows:
-        x, y = x[:1], y[:1]
-    with driver.card(multiprocessors=multiprocessors):
-        check_outputs(network, x)
-        check_norms(network, x, "squared", y)
-        for p in driver.NORMS:
-            check_input_norms(network, x, p)
+def test_runs(three_runs):
+    network, x, y = three_runs
+    check_outputs(network, x)
+    check_norms(network, x, "squared", y)
+    for p in driver.NORMS:
+        check_input_norms(network, x, p)
 
 
 def test_place_of_the_stash_changes_no_bit():
