@@ -30,6 +30,9 @@ struct Operand {
 
 double double_power_of_two(int exponent) { return bit_cast<double>(int64_t(exponent + 1023) << 52); }
 
+// Toward zero. A cast would be undefined for the terms of a row that is not finite, which nothing reads.
+int32_t cut(float term) { return int32_t(fabsf(term) < 0x1p31f ? term : 0.f); }
+
 // Hopper's arithmetic: the 16 exact products and c are each cut to 25 bits below the largest exponent
 // among them and added exactly, and the sum is rounded toward zero.
 void multiply_column(const Operand<16>& a, const Operand<8>& b, int column, float (&c)[16]) {
@@ -48,11 +51,11 @@ void multiply_column(const Operand<16>& a, const Operand<8>& b, int column, floa
   uint32_t products[16] = {};
   for (int k = 0; k < 16; ++k)
 #pragma GCC unroll 1
-    for (int i = 0; i < 16; ++i) products[i] += int32_t(a.value[k][i] * b.value[k][column] * unit[i]);
+    for (int i = 0; i < 16; ++i) products[i] += cut(a.value[k][i] * b.value[k][column] * unit[i]);
 #pragma GCC unroll 1
   for (int i = 0; i < 16; ++i) {
     const double sum =
-        (double(int32_t(products[i])) + int32_t(c[i] * unit[i])) * double_power_of_two(top[i] - 25);
+        (double(int32_t(products[i])) + cut(c[i] * unit[i])) * double_power_of_two(top[i] - 25);
     const float truncated = float(bit_cast<double>(bit_cast<uint64_t>(sum) >> 29 << 29));
     c[i] = fabs(rounded[i]) < INFINITY ? truncated : rounded[i];
   }
