@@ -45,7 +45,7 @@ void multiply_column(const Operand<16>& a, const Operand<8>& b, int column, floa
       top[i] = max(top[i], a.exponent[k][i] + b.exponent[k][column]);
       rounded[i] += a.value[k][i] * b.value[k][column];
     }
-  for (int i = 0; i < 16; ++i) unit[i] = bit_cast<float>((127 + 25 - top[i]) << 23);
+  for (int i = 0; i < 16; ++i) unit[i] = bit_cast<float>(uint32_t(127 + 25 - top[i]) << 23);
 
   // Sixteen terms below 2^27 fit in 32 bits. A row that is not finite takes `rounded` instead.
   uint32_t products[16] = {};
