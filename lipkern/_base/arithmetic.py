@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -17,13 +18,9 @@ _precise_blocks = 0  # open in all threads; the last to end restores the switche
 _switches = contextlib.ExitStack()
 
 
-@contextlib.contextmanager
-def without_autocast(device: torch.device) -> Iterator[None]:
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-        with torch.autocast(device.type, enabled=False):
-            yield
-    else:
-        yield
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    is_on = torch.amp.is_autocast_available(kind := device.type) and torch.is_autocast_enabled(kind)
+    return torch.autocast(kind, enabled=False) if is_on else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -1,10 +1,14 @@
-"""Every private or experimental torch name that lipkern relies on."""
+"""Every private or experimental name of torch, NumPy and Python that lipkern relies on."""
 
+import _signal  # type: ignore[import-not-found]
 import contextlib
+import ctypes
+import random
 import sys
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as _module
@@ -15,6 +19,19 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 # One call for a list of tensors.
 each_addcmul: Any = torch._foreach_addcmul
 each_difference: Any = torch._foreach_sub
+# `signal.signal` and `getsignal` without their conversions to enums, which take ten times as long.
+set_handler, get_handler = _signal.signal, _signal.getsignal
+
+
+def global_generators() -> tuple[Any, Any]:
+    """Those behind the functions of `random` and `numpy.random`."""
+    return random._inst, np.random.mtrand._rand
+
+
+def native_fields(value: object) -> bytes:
+    """An object's C struct, past its header. A generator's `getstate` takes as long as a small call."""
+    header = object.__basicsize__
+    return ctypes.string_at(id(value) + header, type(value).__basicsize__ - header)
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -28,6 +45,11 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 def children(module: nn.Module) -> dict[str, Any]:
     """Unlike `Module.children`, this keeps a module that appears twice."""
     return module._modules
+
+
+def tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    """Wherever the module binds a name."""
+    return module.__dict__, module._parameters, module._buffers, module._modules
 
 
 def is_altered(module: nn.Module) -> bool:

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from lipkern._base.internals import get_handler, set_handler
+
 Value = TypeVar("Value")
 _PATIENCE = 0.2  # seconds
 _LONG_FLOPS = 5e9
@@ -23,7 +25,7 @@ def deferred(*, briefly: bool = False) -> Iterator[None]:
     is nearly always inside that code, and not in the few lines that clean up after it.
     """
     main = threading.main_thread()
-    if threading.current_thread() is not main or (before := signal.getsignal(signal.SIGINT)) is None:
+    if threading.current_thread() is not main or (before := get_handler(signal.SIGINT)) is None:
         yield
         return
     timers: list[threading.Timer] = []
@@ -33,7 +35,7 @@ def deferred(*, briefly: bool = False) -> Iterator[None]:
         nonlocal is_held
         if briefly and is_held:
             is_held = False
-            signal.signal(signal.SIGINT, before)
+            set_handler(signal.SIGINT, before)
             signal.raise_signal(signal.SIGINT)
             return
         is_held = True
@@ -41,7 +43,7 @@ def deferred(*, briefly: bool = False) -> Iterator[None]:
             timers.append(threading.Timer(_PATIENCE, signal.pthread_kill, (main.ident, signal.SIGINT)))
             timers[-1].start()
 
-    signal.signal(signal.SIGINT, hold)
+    set_handler(signal.SIGINT, hold)
     try:
         yield
     finally:
@@ -49,7 +51,7 @@ def deferred(*, briefly: bool = False) -> Iterator[None]:
         for timer in timers:
             timer.cancel()
             timer.join()
-        signal.signal(signal.SIGINT, before)
+        set_handler(signal.SIGINT, before)
         if is_held:
             signal.raise_signal(signal.SIGINT)
 

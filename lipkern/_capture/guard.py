@@ -25,8 +25,7 @@ def with_autograd(device: torch.device) -> Iterator[None]:
     with (
         interrupts.deferred(briefly=True),  # torch's modes stay on if their exit is interrupted
         arithmetic.LOCK,
-        torch.inference_mode(False),
-        torch.enable_grad(),
+        torch.inference_mode(False),  # which also enables gradients
         arithmetic.without_autocast(device),
         internals.eager_stance(),
     ):
@@ -37,26 +36,17 @@ class Attributes:
     """What each module's attributes, parameters and buffers are bound to."""
 
     def __init__(self, modules: list[nn.Module]) -> None:
-        tables = (
-            table
-            for module in modules
-            for table in (
-                vars(module),
-                internals.own_parameters(module),
-                internals.own_buffers(module),
-                internals.children(module),
-            )
-        )
-        self._saved = [(table, dict(table.items())) for table in tables]
+        self._saved = [(table, {**table}) for module in modules for table in internals.tables(module)]
 
     def restore(self) -> bool:
         """Returns whether anything had been rebound."""
         changed = False
         for table, saved in self._saved:
-            now = dict(table.items())
-            if now.keys() != saved.keys() or not all(map(operator.is_, now.values(), saved.values())):
+            if (table or saved) and (
+                [*table.keys()] != [*saved] or any(map(operator.is_not, table.values(), saved.values()))
+            ):
                 changed = True
-                for name in now.keys() - saved.keys():
+                for name in {*table.keys()} - {*saved}:
                     del table[name]
                 for name, value in saved.items():
                     table[name] = value

@@ -14,7 +14,7 @@ from torch import Tensor
 from lipkern._base import arithmetic
 from lipkern._base.data import Batch, arrays_in
 from lipkern._capture.chain import LINEAR, Chain, Layer, Prefix, WrongWidth, finished
-from lipkern._capture.recorder import Declined, Recorder, call_name, spellings
+from lipkern._capture.recorder import Declined, Recorder, call_name, registrar, spellings
 from lipkern._capture.rules import Selector
 from lipkern._capture.sequential import GELUS, read_sequential
 from lipkern._capture.subject import Subject
@@ -26,18 +26,9 @@ class _Transposed(NamedTuple):
 
 
 _Value = Prefix | _Transposed
-_Rule = Callable[..., _Value]
-_RULES: dict[Any, _Rule] = {}
-
-
-def _rule(*funcs: Any) -> Callable[[_Rule], _Rule]:
-    """A rule takes the recorder and its function's arguments, and gives the value of the result."""
-
-    def register(rule: _Rule) -> _Rule:
-        _RULES.update(dict.fromkeys(funcs, rule))
-        return rule
-
-    return register
+# A rule takes the recorder and its function's arguments, and gives the value of the result.
+_RULES: dict[Any, Callable[..., _Value]] = {}
+_rule = registrar(_RULES)
 
 
 class _MlpRecorder(Recorder[_Value]):

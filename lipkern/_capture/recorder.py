@@ -40,6 +40,19 @@ def spellings(*names: str) -> list[Any]:
     return [func for func in found if callable(func)]
 
 
+def registrar(rules: dict[Any, Value]) -> Callable[..., Callable[[Value], Value]]:
+    """Gives a decorator, which takes torch functions and enters a rule for each of them in `rules`."""
+
+    def rule_for(*funcs: Any) -> Callable[[Value], Value]:
+        def register(rule: Value) -> Value:
+            rules.update(dict.fromkeys(funcs, rule))
+            return rule
+
+        return register
+
+    return rule_for
+
+
 def per_axis(setting: Any, axes: int) -> tuple[int, ...]:
     values = tuple(setting) if isinstance(setting, list | tuple) else (setting,)
     return values * axes if len(values) == 1 else values

@@ -1,7 +1,6 @@
 """What a loss and an output must be, whichever way they are computed."""
 
 import contextlib
-import ctypes
 import functools
 import operator
 import pickle
@@ -22,7 +21,6 @@ from lipkern._base.errors import UnsupportedModel, optional_callable
 LossFunction = Callable[[Any, Any], Tensor]
 Selector = Callable[[Any], Tensor]
 _TRIALS_BESIDE_THREADS = 20
-_TWISTER_BYTES = 625 * 4  # the key and the position in it
 
 
 def check_loss(loss: LossFunction | None, y: Any) -> None:
@@ -110,10 +108,15 @@ def random_replay(device: torch.device) -> Callable[[], contextlib.AbstractConte
 
 def host_random_state() -> tuple[Any, ...]:
     """Changes when Python's or NumPy's global generator is drawn from."""
-    generator = np.random.mtrand.get_bit_generator()
-    if type(generator) is np.random.MT19937:  # its `state` takes longer to build than a small call
-        return random.getstate(), ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
-    return random.getstate(), pickle.dumps(generator.state)
+    python, numpy = internals.global_generators()
+    bits = np.random.mtrand.get_bit_generator()
+    # Both make normal numbers in pairs, and give the second without moving their bits.
+    return (
+        python.gauss_next,
+        internals.native_fields(python),
+        internals.native_fields(numpy),
+        internals.native_fields(bits) if type(bits) is np.random.MT19937 else pickle.dumps(bits.state),
+    )
 
 
 class _DrawWatcher(internals.DispatchMode):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lipkern._capture.recorder import Declined, call_name
+from lipkern._capture.recorder import Declined, call_name, registrar
 from lipkern._lipschitz.nodes import Node
 
 
@@ -59,13 +59,5 @@ def map_seen(function: Callable[[Seen], Any], value: Any) -> Any:
     return function(value) if isinstance(value, Seen) else value
 
 
-Rule = Callable[..., Node | list[Node]]
-RULES: dict[Any, Rule] = {}
-
-
-def rule(*funcs: Any) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(funcs, function))
-        return function
-
-    return register
+RULES: dict[Any, Callable[..., Node | list[Node]]] = {}
+rule = registrar(RULES)

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -155,6 +156,21 @@ def test_a_branch_on_pythons_generator_is_random():
     assert lipkern.explain(model, torch.randn(2, 4)).path == "loop"
     with pytest.raises(lipkern.UnsupportedModel, match=r"\.eval\(\)"):
         lipkern.empirical_ntk(model, torch.randn(2, 4))
+
+
+@pytest.mark.parametrize("earlier_draws", [0, 1])  # after one, the next normal number is already made
+@pytest.mark.parametrize("draw", [random.random, lambda: random.gauss(0, 1), np.random.rand, np.random.randn])
+@pytest.mark.parametrize("bits", [np.random.MT19937, np.random.PCG64])
+def test_every_draw_on_the_host_is_seen(bits, draw, earlier_draws):
+    usual = np.random.get_bit_generator()
+    np.random.set_bit_generator(bits(0)), random.seed(0)
+    try:
+        for _ in range(earlier_draws):
+            draw()
+        assert lipkern.explain(Net(lambda m, x: m.a(x) * draw()), torch.randn(2, 4)).path == "loop"
+        assert lipkern.explain(Net(lambda m, x: m.a(x) * 2), torch.randn(2, 4)).path == "fused"
+    finally:
+        np.random.set_bit_generator(usual)
 
 
 def test_a_change_to_the_model_shows_in_the_next_call():
