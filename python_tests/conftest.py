@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 from typing import NamedTuple
 
 import pytest
@@ -19,6 +20,7 @@ settings.register_profile(
 settings.register_profile("brief", settings.get_profile("quick"), max_examples=8)
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=300, derandomize=False)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts out ignoring it
 
 NATIVE = [*library.instruction_sets(), "emulator", *(["card"] if torch.cuda.is_available() else [])]
 

@@ -30,7 +30,6 @@ ENDLESS = {
 def interrupted(after):
     """Sends SIGINT once the process has worked for so many seconds, and expects the block to end by it."""
     before = signal.signal(signal.SIGVTALRM, lambda *_: signal.raise_signal(signal.SIGINT))
-    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     try:
         with time_cap(30), pytest.raises(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_VIRTUAL, after)
@@ -39,7 +38,6 @@ def interrupted(after):
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, before)
-        signal.signal(signal.SIGINT, usual)
 
 
 @pytest.mark.parametrize("name", ENDLESS)
