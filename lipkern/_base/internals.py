@@ -31,7 +31,7 @@ def global_generators() -> tuple[Any, Any]:
 def native_fields(value: object) -> bytes:
     """An object's C struct, past its header. A generator's `getstate` takes as long as a small call."""
     header = object.__basicsize__
-    return ctypes.string_at(id(value) + header, type(value).__basicsize__ - header)
+    return (ctypes.c_char * (type(value).__basicsize__ - header)).from_address(id(value) + header).raw
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -84,6 +84,11 @@ def version(tensor: Tensor) -> int:
 
 def is_reentrant_checkpoint(node: Any) -> bool:
     return type(node).__name__ == "CheckpointFunctionBackward"
+
+
+def with_gradients() -> contextlib.AbstractContextManager[Any]:
+    """`torch.inference_mode(False)`, which also enables gradients, without its Python wrapper."""
+    return torch._C._InferenceMode(False)
 
 
 def eager_stance() -> contextlib.AbstractContextManager[Any]:

@@ -7,11 +7,12 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-_PARALLEL_FORWARDS = DistributedDataParallel.forward, DataParallel.forward
+_PARALLEL = DistributedDataParallel, DataParallel
+_PARALLEL_FORWARDS = [kind.forward for kind in _PARALLEL]
 
 
 def _is_parallel(module: nn.Module) -> bool:
-    is_wrapper = isinstance(module, DistributedDataParallel | DataParallel)
+    is_wrapper = isinstance(module, _PARALLEL)
     return is_wrapper and type(module).forward in _PARALLEL_FORWARDS and "forward" not in vars(module)
 
 
@@ -22,10 +23,14 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model
 
 
-@contextlib.contextmanager
-def without_replicas(modules: Iterable[nn.Module]) -> Iterator[None]:
+def without_replicas(modules: Iterable[nn.Module]) -> contextlib.AbstractContextManager[None]:
     """Data-parallel wrappers just call their module. Their own `forward` would wait for the other ranks."""
-    wrappers = [*filter(_is_parallel, modules)]
+    wrappers = [module for module in modules if isinstance(module, _PARALLEL) and _is_parallel(module)]
+    return _bypassing(wrappers) if wrappers else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _bypassing(wrappers: list[nn.Module]) -> Iterator[None]:
     try:
         for wrapper in wrappers:
             vars(wrapper)["forward"] = wrapper.module

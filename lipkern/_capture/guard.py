@@ -25,7 +25,7 @@ def with_autograd(device: torch.device) -> Iterator[None]:
     with (
         interrupts.deferred(briefly=True),  # torch's modes stay on if their exit is interrupted
         arithmetic.LOCK,
-        torch.inference_mode(False),  # which also enables gradients
+        internals.with_gradients(),
         arithmetic.without_autocast(device),
         internals.eager_stance(),
     ):
