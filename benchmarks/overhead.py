@@ -8,6 +8,8 @@ from torch import Tensor, nn
 import lipkern
 from benchmarks import jobs, measure
 
+_HEADER = "| job | nn.Sequential, µs | at best | recording adds, µs | at best |\n|---|--:|--:|--:|--:|"
+
 
 class HandWritten(nn.Module):
     def __init__(self, stock: nn.Sequential) -> None:
@@ -20,15 +22,16 @@ class HandWritten(nn.Module):
 
 def main() -> None:
     stock, x, y = jobs.problem(jobs.WORKLOADS["norms-paper"], 1, "cpu")
-    print(f"{measure.hardware('cpu')}\n\n| job | nn.Sequential, us | recording adds, us |\n|---|--:|--:|")
+    print(f"{measure.hardware('cpu')}\n\n{_HEADER}")
     for job in ("norms", "ntk", "lip"):
         models = {"stock": stock, "recorded": HandWritten(stock)}
         calls = {
             label: functools.partial(jobs.public_call, lipkern, job, model, x, y)
             for label, model in models.items()
         }
-        read, recorded = (1e6 * timing.median for timing in measure.race(calls, "cpu", 9).values())
-        print(f"| {job} | {read:.0f} | {recorded - read:.0f} |")
+        read, recorded = measure.race(calls, "cpu", 51).values()
+        cells = read.median, read.fastest, recorded.median - read.median, recorded.fastest - read.fastest
+        print(f"| {job} | {' | '.join(f'{1e6 * seconds:.0f}' for seconds in cells)} |")
 
 
 if __name__ == "__main__":

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from lipkern._base import arithmetic, memory
-from lipkern._kernels import layers, spectral
+from lipkern._kernels import layers, library, operators, spectral
 from lipkern._kernels.network import Function, Network
 
 _FEW_LINES = 16  # up to this many inputs or outputs, sweeping the Jacobian line by line wins
 _TALL = 8  # a last layer with this many outputs per input is worth its products of pairs
+_STEPS_PER_PRODUCT = 4  # each product packs all the pairs again, so it takes several chunks
 _TRUSTED = 1 / 16  # a Gram whose trace is under this share of its terms' has cancelled
 
 
@@ -32,14 +33,32 @@ class _TallLayer:
         size = weight.shape[1]
         i, j = torch.tril_indices(size, size, device=weight.device)
         columns = self.weight.T.contiguous()
-        self.pairs = torch.cat([columns[: row + 1] * columns[row] for row in range(size)])
+        self.pairs = weight.new_empty(len(i), len(weight))
+        for row, products in enumerate(self.pairs.split([*range(1, size + 1)])):
+            torch.mul(columns[: row + 1], columns[row], out=products)
         self.position = i.new_empty(size, size)
         self.position[i, j] = self.position[j, i] = torch.arange(len(i), device=weight.device)
 
-    def norms(self, slope: Tensor, jacobian: Tensor) -> Tensor:
-        slope, slope_unit = spectral.normalised(slope[:, None])
+    def metrics(self, slope: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For `norms`: the slopes [N, 1, out] over their unit, that unit, and the lower triangles."""
+        slope, unit = spectral.normalised(slope[:, None])
+        squares, backend = slope.square(), library.backend_for(slope)
+        if backend is None or backend.name == "cuda":
+            return slope, unit, squares[:, 0] @ self.pairs.T
+        triangles = slope.new_empty(1, len(slope), len(self.pairs))
+        operators.gram(
+            [squares[:, 0, :0]],
+            [squares],
+            [self.pairs[:, :0]],
+            [self.pairs[:, None]],
+            [1.0],
+            False,
+            triangles,
+        )
+        return slope, unit, triangles[0]
+
+    def norms(self, jacobian: Tensor, slope: Tensor, slope_unit: Tensor, triangles: Tensor) -> Tensor:
         jacobian, unit = spectral.normalised(jacobian)
-        triangles = slope[:, 0].square() @ self.pairs.T
         metric = triangles.index_select(1, self.position.flatten()).view(-1, *self.position.shape)
         gram = jacobian.mT @ (metric @ jacobian)
         norms = spectral.top_eigenvalues(gram).sqrt()
@@ -50,13 +69,16 @@ class _TallLayer:
         return norms * unit * slope_unit * self.unit
 
 
-def _up_to(cut: int, weights: list[Tensor], slopes: list[Tensor]) -> Tensor:
-    """A square matrix for each sample that stands for the Jacobian of the first `cut` layers."""
+def _jacobians(cut: int, weights: list[Tensor], slopes: list[Tensor]) -> Tensor:
+    """Each sample's Jacobian, in which a square matrix stands for the first `cut` layers."""
     jacobian = slopes[cut - 1][:, :, None] * weights[cut - 1]
     for weight, slope in zip(weights[: cut - 1][::-1], slopes[: cut - 1][::-1]):
         jacobian = jacobian.mul_(slope[:, None]) @ weight
-    shrinks = cut < len(weights) and jacobian.shape[2] > jacobian.shape[1]
-    return spectral.triangular(jacobian.mT).mT if shrinks else jacobian
+    if cut < len(weights) and jacobian.shape[2] > jacobian.shape[1]:
+        jacobian = spectral.triangular(jacobian.mT).mT
+    for weight, slope in zip(weights[cut:], slopes[cut:]):
+        jacobian = (weight @ jacobian).mul_(slope[:, :, None])
+    return jacobian
 
 
 def spectral_norms(network: Network, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -77,13 +99,18 @@ def spectral_norms(network: Network, x: Tensor) -> tuple[Tensor, Tensor, Tensor]
             x.itemsize * 8 * (min(widths) * max(widths) + sum(network.widths)), x.device
         )
         pieces = []
-        for chunk in x.split(step):
+        for chunk in x.split(step * (_STEPS_PER_PRODUCT if tall else 1)):
             slopes = layers.forward(network, chunk)[1]
             if is_linear:
                 slopes[-1] = slopes[-1][:, : widths[-1]]
-            jacobian = _up_to(cut, weights, slopes)
-            for weight, slope in zip(weights[cut:], slopes[cut:]):
-                jacobian = (weight @ jacobian).mul_(slope[:, :, None])
-            pieces.append(tall.norms(slopes[-1], jacobian) if tall else spectral.operator_norms(jacobian, 2))
+            metrics = tall.metrics(slopes.pop()) if tall else ()
+            for start in range(0, len(chunk), step):
+                some = slice(start, start + step)
+                jacobian = _jacobians(cut, weights, [slope[some] for slope in slopes])
+                pieces.append(
+                    tall.norms(jacobian, *(part[some] for part in metrics))
+                    if tall
+                    else spectral.operator_norms(jacobian, 2)
+                )
         norms = torch.cat(pieces)
         return norms, *norms.max(0)

@@ -8,6 +8,7 @@ from torch import nn
 
 import lipkern
 from lipkern import jacobian_norms
+from lipkern._base import memory
 from python_tests.cases import Net, assert_accurate, cases, check, mlp, threads
 
 NORMS = [1, 2, math.inf]
@@ -48,12 +49,22 @@ def test_a_hidden_layer_narrower_than_both_ends(target, widths, activation):
         check(jacobian_norms, model.to(dtype), torch.randn(30, widths[0]))
 
 
-def test_a_tall_last_layer_that_nearly_annihilates_the_jacobian():
-    model = nn.Sequential(nn.Linear(20, 2), nn.Linear(2, 40), nn.Tanh())
+def test_a_tall_last_layer_in_many_chunks(target, monkeypatch):
+    model, x = mlp(30, 17, 19, 160).append(lipkern.nn.Cos(3.0)).to(target.device), torch.randn(11, 30)
+    x[7, 0] = math.nan
+    monkeypatch.setattr(memory, "CHUNK_BYTES", 70_000)  # two samples' Jacobians in float32
+    for dtype in target.dtypes:
+        norms = check(jacobian_norms, model.to(dtype), x, chunk_size=11)
+        assert norms.isnan().nonzero().tolist() == [[7]]
+
+
+@pytest.mark.parametrize("half", [1, 9])
+def test_a_tall_last_layer_that_nearly_annihilates_the_jacobian(target, half):
+    model = nn.Sequential(nn.Linear(20, 2 * half), nn.Linear(2 * half, 150), nn.Tanh())
     with torch.no_grad():
-        model[0].weight[1] = model[0].weight[0]
-        model[1].weight[:, 1] = -model[1].weight[:, 0] + 1e-2 * torch.randn(40)
-    check(jacobian_norms, model, torch.randn(5, 20))
+        model[0].weight[half:] = model[0].weight[:half]
+        model[1].weight[:, half:] = -model[1].weight[:, :half] + 1e-2 * torch.randn(150, half)
+    check(jacobian_norms, model.to(target.device), torch.randn(5, 20))
 
 
 @pytest.mark.parametrize("p", NORMS)
