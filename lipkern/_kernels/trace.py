@@ -14,11 +14,19 @@ from lipkern._base import arithmetic
 from lipkern._kernels import layers, spectral
 from lipkern._kernels.network import Function, Network
 
+_BREAK_EVEN = 8e7  # bytes through the Gram's multiply-adds that take as long as the shortening
+
 
 def applies(network: Network) -> bool:
     """Not on a GPU, where a factorisation may wait for the device."""
     weight = network.weights[-1]
     return weight.shape[0] > 1 and weight.is_cpu and network.activations[-1].function == Function.IDENTITY
+
+
+def pays(network: Network, pairs: int) -> bool:
+    last = network.weights[-1]
+    outputs, width = last.shape
+    return pairs * (outputs - 1) * (width + 1) * last.itemsize >= _BREAK_EVEN
 
 
 def factors(engine: ModuleType, network: Network, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:

@@ -67,6 +67,7 @@ class Kernel(NamedTuple):
         if out is None:
             blocks = self._empty(rows, columns, pairing)
             if blocks.numel() and max(rows, columns) <= step:
+                pairing = self.path.trace_pairing(rows * columns) if form == "trace" else pairing
                 self._gram(self.terms(x1, pairing), self.right_terms(x2, pairing) if x2 else None, blocks)
                 return _in_form(form, blocks)
             out = _in_form(form, blocks)

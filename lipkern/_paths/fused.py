@@ -174,6 +174,9 @@ class FusedPath(Path):
         ]
         return terms or [Term(inputs[-1][:, :0], signals[-1], 0.0)]
 
+    def trace_pairing(self, pairs: int) -> Pairing:
+        return "summed" if trace.pays(self.network, pairs) else "separate"
+
     def term_elements(self, names: list[str], outputs: int) -> int:
         return (1 + outputs) * sum(self.network.widths[1:]) + self.network.widths[0]
 

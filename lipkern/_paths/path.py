@@ -106,6 +106,10 @@ class Path(abc.ABC):
     def kernel_terms(self, batch: Batch, names: list[str], pairing: Pairing) -> list[Summand]:
         """At least one term; their Gram is the NTK."""
 
+    def trace_pairing(self, pairs: int) -> Pairing:
+        """The cheaper terms for a trace over so many pairs of samples. The Gram can sum separate ones."""
+        return "summed"
+
     @abc.abstractmethod
     def term_elements(self, names: list[str], outputs: int) -> int:
         """About how many numbers `kernel_terms` gives per sample."""

@@ -1,5 +1,6 @@
 import copy
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from torch import nn
 import lipkern
 from lipkern import empirical_ntk
 from lipkern._base import memory
+from lipkern._kernels import trace
 from lipkern._ntk import tiles
 from python_tests.cases import Net, assert_accurate, assert_backend, cases, check, mlp, threads
 
@@ -25,7 +27,8 @@ FORMS = list(tiles.FORMS)
 )
 def test_kernels_equal_the_reference(target, case, form, others, data):
     model, x = case.build(target, data.draw(st.sampled_from(target.dtypes)))
-    check(empirical_ntk, model, x, others and torch.randn(others, case.widths[0]), form=form)
+    with mock.patch.object(trace, "_BREAK_EVEN", data.draw(st.sampled_from([0, math.inf]))):
+        check(empirical_ntk, model, x, others and torch.randn(others, case.widths[0]), form=form)
 
 
 @given(case=cases(samples=60, outputs=3), data=st.data())
@@ -63,7 +66,9 @@ def test_results_of_many_blocks(target, form, samples, outputs):
 
 @pytest.mark.parametrize("widths", [(3, 6, 5, 4), (3, 6, 2, 9), (3, 1, 4), (2, 7), (7, 2)], ids=str)
 @pytest.mark.parametrize("size", [1, 1e-25])
-def test_the_trace_over_a_linear_last_layer(target, widths, size):
+@pytest.mark.parametrize("break_even", [0, math.inf], ids=["shortened", "whole"])
+def test_the_trace_over_a_linear_last_layer(target, monkeypatch, widths, size, break_even):
+    monkeypatch.setattr(trace, "_BREAK_EVEN", break_even)
     model, x = (
         mlp(*widths).to(target.device, target.dtypes[-1 if size == 1 else 0]),
         torch.randn(9, widths[0]),
