@@ -1,7 +1,7 @@
 """Torch's wrappers, which change where or how fast a model runs and not what it computes."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import nn
@@ -30,7 +30,7 @@ def without_replicas(modules: Iterable[nn.Module]) -> contextlib.AbstractContext
 
 
 @contextlib.contextmanager
-def _bypassing(wrappers: list[nn.Module]) -> Iterator[None]:
+def _bypassing(wrappers: Sequence[nn.Module]) -> Iterator[None]:
     try:
         for wrapper in wrappers:
             vars(wrapper)["forward"] = wrapper.module
