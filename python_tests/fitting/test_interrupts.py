@@ -1,6 +1,7 @@
 """Ctrl-C ends a long call, and leaves the model and torch as they were."""
 
 import contextlib
+import gc
 import signal
 import subprocess
 import sys
@@ -30,6 +31,7 @@ ENDLESS = {
 def interrupted(after):
     """Sends SIGINT once the process has worked for so many seconds, and expects the block to end by it."""
     before = signal.signal(signal.SIGVTALRM, lambda *_: signal.raise_signal(signal.SIGINT))
+    gc.freeze()  # Python drops an interrupt that lands in a finalizer, as of other tests' garbage
     try:
         with time_cap(30), pytest.raises(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_VIRTUAL, after)
@@ -38,6 +40,7 @@ def interrupted(after):
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, before)
+        gc.unfreeze()
 
 
 @pytest.mark.parametrize("name", ENDLESS)
