@@ -25,7 +25,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 def without_replicas(modules: Iterable[nn.Module]) -> contextlib.AbstractContextManager[None]:
     """Data-parallel wrappers just call their module. Their own `forward` would wait for the other ranks."""
-    wrappers = [module for module in modules if isinstance(module, _PARALLEL) and _is_parallel(module)]
+    wrappers = [*filter(_is_parallel, modules)]
     return _bypassing(wrappers) if wrappers else contextlib.nullcontext()
 
 
